@@ -1,0 +1,165 @@
+"""What a reader returns: samples by split, and an account of everything that was left out."""
+
+from collections import Counter
+from collections.abc import Iterable
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from fastrpn.files import StrPath
+
+ImageId = int | str
+
+
+class Sample:
+    """One labelled image. Boxes are xyxy in the pixels of the upright image, whose `size` is (height, width).
+
+    It holds small arrays and no pixels. Each tensor it hands out is a new copy, safe to change.
+    """
+
+    __slots__ = ("_areas", "_boxes", "_ignore_boxes", "_path", "file_name", "image_id", "size")
+
+    def __init__(
+        self,
+        path: StrPath,
+        size: tuple[int, int],
+        boxes: ArrayLike = (),
+        ignore_boxes: ArrayLike = (),
+        areas: ArrayLike | None = None,
+        image_id: ImageId | None = None,
+        file_name: str | None = None,
+    ) -> None:
+        self._path = path
+        self._boxes = np.asarray(boxes, np.float32)
+        self._ignore_boxes = np.asarray(ignore_boxes, np.float32)
+        self._areas = None if areas is None else np.asarray(areas, np.float64)
+        self.size = size
+        self.image_id = self.path.stem if image_id is None else image_id
+        self.file_name = file_name or self.path.name
+
+    @property
+    def path(self) -> Path:
+        return Path(self._path)
+
+    @property
+    def boxes(self) -> Tensor:
+        """The objects: float32 [N, 4]."""
+        return torch.from_numpy(self._boxes.reshape(-1, 4).copy())
+
+    @property
+    def ignore_boxes(self) -> Tensor:
+        """Crowds and difficult objects, which are neither objects nor background: float32 [M, 4]."""
+        return torch.from_numpy(self._ignore_boxes.reshape(-1, 4).copy())
+
+    @property
+    def areas(self) -> Tensor:
+        """Each object's area, the file's own where it has one and otherwise its box's: float64 [N]."""
+        if self._areas is not None:
+            return torch.from_numpy(self._areas.copy())
+        boxes = self.boxes.double()
+        return (boxes[:, 2:] - boxes[:, :2]).prod(dim=1)
+
+    @property
+    def box_count(self) -> int:
+        return self._boxes.size // 4
+
+    def __repr__(self) -> str:
+        return f"Sample({str(self._path)!r}, size={self.size}, {self.box_count} boxes)"
+
+
+class Scored(Protocol):
+    """One image's proposals, from any source."""
+
+    @property
+    def boxes(self) -> Tensor:
+        """[N, 4], xyxy in the pixels of the upright image."""
+
+    @property
+    def scores(self) -> Tensor:
+        """[N], higher is better."""
+
+
+class Fault(StrEnum):
+    """The kinds of problem. Each value says what was found and what was done about it."""
+
+    BROKEN_LABELS = "broken label files (image left out)"
+    BROKEN_IMAGE = "unreadable images (left out)"
+    NO_IMAGE = "labels without an image (left out)"
+    NO_LABELS = "images without a label file (kept as background)"
+    UNLISTED = "images in no list or label file (left out)"
+    MISSING_SPLIT = "split folders or lists not found (left out)"
+    REPEATED = "images listed more than once (kept once)"
+    WRONG_SIZE = "declared sizes that contradict the upright image (the image's own is used)"
+    BAD_BOX = "boxes that are not four finite numbers (left out)"
+    EMPTY_BOX = "boxes with no area (left out)"
+    OUTSIDE_BOX = "boxes outside their image (left out)"
+    CLIPPED_BOX = "boxes over the edge of their image (clipped)"
+
+
+class Problem(NamedTuple):
+    """`number` things of one `kind` in `file`."""
+
+    file: str
+    kind: Fault
+    detail: str = ""
+    number: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.detail}" if self.detail else self.file
+
+
+class Dataset(dict[str, list[Sample]]):
+    """Samples by split: "train", "val" and "test", or "all" for images that the set assigns to none.
+
+    Attributes:
+        format: "coco", "voc" or "yolo".
+        source: the file or folder that was read.
+        notes: sentences for the user: each decision taken, and a count of each kind of problem.
+        problems: everything that was left out or repaired, by file.
+        label_files: the annotation files, lists and settings that were read.
+    """
+
+    def __init__(self, format: str, source: Path) -> None:
+        super().__init__()
+        self.format = format
+        self.source = source
+        self.notes: list[str] = []
+        self.problems: list[Problem] = []
+        self.label_files: list[str] = []
+        self.accounted: set[str] = set()  # while reading: the images that are samples or have a problem reported
+
+    def report(self, file: StrPath, kind: Fault, detail: object = "", number: int = 1) -> None:
+        self.problems.append(Problem(str(file), kind, str(detail).removeprefix(f"{file}: "), number))
+
+    def problem_counts(self) -> dict[Fault, int]:
+        counts: Counter[Fault] = Counter()
+        for problem in self.problems:
+            counts[problem.kind] += problem.number
+        return {kind: counts[kind] for kind in Fault if kind in counts}
+
+    def problem_summary(self) -> list[str]:
+        """One line for each kind of problem, with its count and first instance."""
+        first = {problem.kind: problem for problem in reversed(self.problems)}
+        return [
+            f"{kind[0].upper()}{kind[1:]}: {count:,}{', such as' if count > 1 else ','} {first[kind]}"
+            for kind, count in self.problem_counts().items()
+        ]
+
+    def samples(self) -> list[Sample]:
+        """The images of every split, each once."""
+        return list({str(sample._path): sample for split in self.values() for sample in split}.values())
+
+    def __repr__(self) -> str:
+        splits = ", ".join(f"{name}: {len(samples):,} images" for name, samples in self.items())
+        return f"Dataset({self.format}, {str(self.source)!r}, {splits})"
+
+
+def name_a_few(items: Iterable[object], most: int = 3) -> str:
+    """A list for a message, such as `a, b, c and 4 more`."""
+    names = [str(item) for item in items]
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

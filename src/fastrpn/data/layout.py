@@ -1,0 +1,131 @@
+"""What the names of a data set's files and folders say: splits, image ids, and where things lie."""
+
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from fastrpn.data.dataset import ImageId
+from fastrpn.errors import InputError
+from fastrpn.files import is_hidden, walk
+from fastrpn.images import is_image
+
+_SPLIT = r"(?:(?P<trainval>train_?val)|(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?)|(?P<test>test(?:ing)?))"
+_WHOLE_NAME = re.compile(rf"{_SPLIT}[-_]?\d*|(?P<all>default)", re.IGNORECASE)
+_WORD = re.compile(rf"(?<![a-z]){_SPLIT}(?![a-z])", re.IGNORECASE)
+_MASK_FOLDER = re.compile(r"[\\/]Segmentation(Class|Object)\w*[\\/]")
+
+
+def split_named(name: str) -> str | None:
+    """The split that a whole name stands for: `valid` and `val2017` do, `train_train` does not."""
+    match = _WHOLE_NAME.fullmatch(name)
+    return match.lastgroup if match else None
+
+
+@lru_cache(maxsize=4096)
+def split_mentioned(*names: str) -> str | None:
+    """The split of the first name that is one, or else mentions one, as `obj_train_data` does."""
+    matches = [_WHOLE_NAME.fullmatch(name) for name in names]
+    matches += [match for name in names for match in reversed(list(_WORD.finditer(name)))]
+    split = next((match.lastgroup for match in matches if match and match.lastgroup != "all"), None)
+    return "train" if split == "trainval" else split
+
+
+def conflict(split: str | None, other: str | None) -> bool:
+    return split is not None and other is not None and split != other
+
+
+def folded(name: str) -> str:
+    """A name as Windows and macOS compare it: case and the composition of accents do not count."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines of a text file, stripped; blank ones keep their place."""
+    return [line.strip() for line in read_text(path).splitlines()]
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from error
+
+
+def relative_names(paths: Sequence[Path]) -> list[str]:
+    """Each path from the deepest folder that holds them all."""
+    parts = [Path(os.path.normpath(path.absolute())).parts for path in paths]
+    shared = len(os.path.commonprefix([each[:-1] for each in parts]))  # noqa: RUF071 (compares whole parts)
+    return ["/".join(each[shared:]) for each in parts]
+
+
+def stable_ids(names: Sequence[str], numeric: bool = True) -> list[ImageId]:
+    """Ids for images that have none: the stem, or the whole name where stems repeat.
+
+    With `numeric`, stems that are all numbers become integers, as in COCO.
+    """
+    stems = [Path(name).stem for name in names]
+    if numeric and all(stem.isdecimal() for stem in stems) and len(set(map(int, stems))) == len(stems):
+        return [int(stem) for stem in stems]
+    counts = Counter(stems)
+    return [stem if counts[stem] == 1 else name for stem, name in zip(stems, names, strict=True)]
+
+
+class Layout:
+    """The files at the path that the user gave. Each folder is listed once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.is_folder = path.is_dir()
+        self.root = path if self.is_folder else path.parent
+        self._listings: dict[str, dict[str, str]] = {}
+
+    @cached_property
+    def _files(self) -> list[str]:
+        return list(walk(self.path)) if self.is_folder else [str(self.path)]
+
+    @cached_property
+    def images(self) -> list[str]:
+        return [file for file in self._files if is_image(file) and not _MASK_FOLDER.search(file)]
+
+    def files(self, *suffixes: str) -> list[Path]:
+        return [Path(file) for file in self._files if file.lower().endswith(suffixes)]
+
+    def _listing(self, folder: str) -> dict[str, str]:
+        """The real names in `folder`, by themselves and folded; none if there is no such folder."""
+        if folder not in self._listings:
+            try:
+                names = sorted(name for name in os.listdir(folder) if not is_hidden(name))  # noqa: PTH208
+            except (OSError, ValueError):
+                names = []
+            self._listings[folder] = {folded(name): name for name in names} | {name: name for name in names}
+        return self._listings[folder]
+
+    def contents(self, folder: str | Path) -> list[Path]:
+        return [Path(folder, name) for name in sorted(set(self._listing(str(folder)).values()))]
+
+    def locate(self, folder: str, relative: str) -> str | None:
+        """The path `folder/relative` as it is spelled on disk, if it exists."""
+        for part in relative.split("/"):
+            if part == "..":
+                folder = str(Path(folder).parent)
+            elif part not in ("", "."):
+                listing = self._listing(folder)
+                name = listing.get(part) or listing.get(folded(part))
+                if name is None:
+                    return None
+                folder = f"{folder.rstrip(os.sep)}{os.sep}{name}"
+        return folder
+
+    def split_of(self, folder: Path, stem: str = "") -> str | None:
+        """The split that a folder lies in, or that the name of an annotation file in it states."""
+        above = [self.root.name]
+        if folded(self.root.name) in ("images", "labels", "annotations"):
+            above.append(self.root.parent.name)
+        inside = folder.relative_to(self.root).parts if folder.is_relative_to(self.root) else folder.parts[-2:]
+        return split_mentioned(stem, *inside, *filter(split_named, above))

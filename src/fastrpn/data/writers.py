@@ -1,0 +1,207 @@
+"""Writing proposals, one image at a time: COCO results, YOLO labels, detectron2's proposal file, pictures."""
+
+import json
+import math
+import pickle
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrpn.data.dataset import Dataset, ImageId, Sample, Scored
+from fastrpn.data.layout import Layout, folded, relative_names, stable_ids
+from fastrpn.data.yolo import label_file
+from fastrpn.drawing import draw_boxes
+from fastrpn.errors import InputError
+from fastrpn.files import StrPath, atomic_write
+from fastrpn.images import image_size
+
+Write = Callable[..., None]
+
+
+class _Image(NamedTuple):
+    path: Path
+    image_id: ImageId
+    file_name: str
+
+
+@contextmanager
+def open_writers(
+    images: Sequence[Sample | Path],
+    *,
+    coco: StrPath | None = None,
+    detectron2: StrPath | None = None,
+    yolo: StrPath | None = None,
+    draw: StrPath | None = None,
+    draw_top: int = 20,
+    dataset: Dataset | None = None,
+) -> Iterator[Write]:
+    """Yield `write(index, proposals, pixels=None)`, which adds the proposals of `images[index]` to every output.
+
+    Every destination is checked before anything is written. The two files appear only when the block
+    ends without an error. An image that is never written is absent. Memory does not grow with the boxes.
+
+    Args:
+        coco: a COCO results file.
+        detectron2: a pickle for detectron2's `DATASETS.PROPOSAL_FILES_*`.
+        yolo: a folder for one label file per image, all of class 0.
+        draw: a folder for pictures of the best `draw_top` proposals. Pass `pixels` to save reading the image again.
+        dataset: the set that `images` come from, none of whose files will be replaced.
+    """
+    known = _identify(images)
+    stems = _output_stems([image.path for image in known]) if yolo or draw else []
+    labels = [Path(yolo, f"{stem}.txt") for stem in stems] if yolo else []
+    pictures = [Path(draw, f"{stem}_proposals.jpg") for stem in stems] if draw else []
+    files = [Path(file) for file in (coco, detectron2) if file]
+    _refuse_inputs([*files, *labels, *pictures], known, dataset)
+    if coco:
+        _refuse_annotations(Path(coco))
+
+    with ExitStack() as stack:
+        for folder in filter(None, (yolo, draw)):
+            if Path(folder).is_file():
+                raise InputError(f"{folder}: is a file, and a folder is needed")
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        streams = [
+            stack.enter_context(stream(stack.enter_context(atomic_write(file))))
+            for stream, file in ((_coco_results, coco), (_detectron2_proposals, detectron2))
+            if file
+        ]
+
+        def write(index: int, proposals: Scored, pixels: Tensor | None = None) -> None:
+            image = known[index]
+            boxes, scores = proposals.boxes.detach().cpu().double(), proposals.scores.detach().cpu().double()
+            if draw:
+                picture = draw_boxes(image.path if pixels is None else pixels, boxes[:draw_top], scores[:draw_top])
+                with atomic_write(pictures[index]) as file:
+                    picture.save(file, "JPEG", quality=92, subsampling=0)
+            if yolo:
+                text = _yolo_rows(boxes, image_size(image.path) if pixels is None else pixels.shape[-2:])
+                with atomic_write(labels[index]) as file:
+                    file.write(text.encode())
+            for add in streams:
+                add(image, boxes, scores)
+
+        yield write
+
+
+def _identify(images: Sequence[Sample | Path]) -> list[_Image]:
+    names = relative_names([Path(image) for image in images if not isinstance(image, Sample)])
+    loose = zip(stable_ids(names), names, strict=True)
+    return [
+        _Image(image.path, image.image_id, image.file_name)
+        if isinstance(image, Sample)
+        else _Image(Path(image), *next(loose))
+        for image in images
+    ]
+
+
+def _output_stems(paths: list[Path]) -> list[str]:
+    """Distinct names, even where case does not count: the stems, or if they repeat, the folders and suffixes too."""
+    if len({folded(path.stem) for path in paths}) == len(paths):
+        return [path.stem for path in paths]
+    names = relative_names(paths)
+    stems = [name.removesuffix(path.suffix) for name, path in zip(names, paths, strict=True)]
+    counts = Counter(map(folded, stems))
+    taken: dict[str, str] = {}
+    for stem, name in zip(stems, names, strict=True):
+        stem = stem if counts[folded(stem)] == 1 else name
+        while folded(stem) in taken:
+            stem += "_"
+        taken[folded(stem)] = stem
+    return list(taken.values())
+
+
+def _refuse_inputs(targets: list[Path], images: list[_Image], dataset: Dataset | None) -> None:
+    existing = {_identity(target): target for target in targets if target.exists()}
+    if not existing:
+        return
+    layout = Layout(Path())
+    paths = [image.path for image in images] + [sample.path for sample in (dataset.samples() if dataset else ())]
+    labels = [label for path in paths if (label := label_file(layout, path.absolute()))]
+    labels += map(Path, dataset.label_files if dataset else ())
+    for what, files in (("an input image", paths), ("the images' own labels", labels)):
+        for file in files:
+            if file.exists() and (target := existing.get(_identity(file))):
+                raise InputError(f"{target}: writing here would replace {what}; choose another place")
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _refuse_annotations(file: Path) -> None:
+    if file.is_file():
+        with file.open("rb") as stream:
+            if stream.read(256).lstrip()[:1] not in (b"[", b""):
+                raise InputError(f"{file}: exists and is not a results list, so it is kept; choose another name")
+
+
+def _yolo_rows(boxes: Tensor, size: Sequence[int]) -> str:
+    height, width = size
+    corners = (boxes / boxes.new_tensor([width, height, width, height])).clamp(0, 1)
+    rows = torch.cat([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]], dim=1)
+    return "".join("0 {:.6f} {:.6f} {:.6f} {:.6f}\n".format(*row) for row in rows.tolist())
+
+
+@contextmanager
+def _coco_results(file: BinaryIO) -> Iterator[Write]:
+    separator = "\n"
+
+    def add(image: _Image, boxes: Tensor, scores: Tensor) -> None:
+        nonlocal separator
+        head = json.dumps({"image_id": image.image_id, "file_name": image.file_name, "category_id": 1})[:-1]
+        xywh = torch.cat([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], dim=1).round(decimals=3)
+        for box, score in zip(xywh.tolist(), scores.tolist(), strict=True):
+            file.write(f'{separator}{head}, "bbox": {box}, "score": {score:.8g}}}'.encode())
+            separator = ",\n"
+
+    file.write(b"[")
+    yield add
+    file.write(b"\n]\n")
+
+
+class _PickledAs:
+    """Pickles as the given call, in the form that `__reduce__` returns."""
+
+    def __init__(self, *call: Any) -> None:
+        self.call = call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.call
+
+
+@contextmanager
+def _detectron2_proposals(file: BinaryIO) -> Iterator[Write]:
+    """A dict of three lists, with xyxy boxes. The arrays wait on disk, and pass through the pickler one by one."""
+    ids: list[ImageId] = []
+    counts: list[int] = []
+
+    def add(image: _Image, boxes: Tensor, scores: Tensor) -> None:
+        ids.append(image.image_id)
+        counts.append(len(boxes))
+        box_spool.write(boxes.numpy().astype("<f4").tobytes())
+        logit_spool.write(scores.logit(eps=1e-12).numpy().astype("<f4").tobytes())
+
+    def arrays(spool: Any, *row: int) -> _PickledAs:
+        # NumPy 2's own pickles name a private module that the NumPy 1 of most detectron2 installs lacks.
+        spool.seek(0)
+        shapes = ((count, *row) for count in counts)
+        items = (
+            _PickledAs(np.ndarray, (shape, "<f4", bytearray(spool.read(4 * math.prod(shape))))) for shape in shapes
+        )
+        return _PickledAs(list, (), None, items)
+
+    folder = Path(file.name).parent
+    with tempfile.TemporaryFile(dir=folder) as box_spool, tempfile.TemporaryFile(dir=folder) as logit_spool:
+        yield add
+        pickler = pickle.Pickler(file, protocol=4)
+        pickler.fast = True  # no memo, which would keep every array alive
+        pickler.dump({"ids": ids, "boxes": arrays(box_spool, 4), "objectness_logits": arrays(logit_spool)})
