@@ -3,13 +3,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+torch.backends.cudnn.allow_tf32 = False
 
 
 @pytest.fixture(autouse=True)
@@ -24,3 +27,27 @@ def shared():
     if not folder.is_dir():
         pytest.skip("set FASTRPN_TEST_DATA to a folder with data/ and golden/")
     return folder
+
+
+_GPU = torch.cuda.is_available()
+_BODIES = {
+    "plain": ("cpu", {}),
+    "numba": ("cpu", {"cpu": "cpu"}),
+    "triton": ("cuda", {"cuda": "cuda"}) if _GPU else ("cpu", {"cpu": "cuda"}),  # or in Triton's interpreter
+    **({"plain-cuda": ("cuda", {})} if _GPU else {}),
+}
+
+
+@pytest.fixture(params=list(_BODIES))
+def body(request, monkeypatch):
+    """Runs a test once with each body of the ops, and gives the device to put its inputs on."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    device, packages = _BODIES[request.param]
+    monkeypatch.setattr("fastrpn.ops.dispatch.PACKAGES", packages)
+    return device
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if _GPU else [])])
+def device(request):
+    return request.param

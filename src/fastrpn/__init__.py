@@ -1,3 +1,60 @@
-"""The Region Proposal Network of Faster R-CNN: the same answers, several times faster."""
+"""The Region Proposal Network of Faster R-CNN: the same answers, several times faster.
+
+Names load on first use, so that importing the package does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from fastrpn import classic as classic
+    from fastrpn import ops as ops
+    from fastrpn.adapters.detector import accelerate as accelerate
+    from fastrpn.adapters.detector import propose as propose
+    from fastrpn.adapters.detector import restore as restore
+    from fastrpn.adapters.detector import rpn_loss as rpn_loss
+    from fastrpn.data import read_dataset as read_dataset
+    from fastrpn.errors import DivergedError as DivergedError
+    from fastrpn.errors import InputError as InputError
+    from fastrpn.rpn.anchors import AnchorGenerator as AnchorGenerator
+    from fastrpn.rpn.assignment import Matcher as Matcher
+    from fastrpn.rpn.assignment import Matches as Matches
+    from fastrpn.rpn.coder import BoxCoder as BoxCoder
+    from fastrpn.rpn.head import RPNHead as RPNHead
+    from fastrpn.rpn.network import RegionProposalNetwork as RegionProposalNetwork
+    from fastrpn.rpn.sampling import BalancedSampler as BalancedSampler
+    from fastrpn.rpn.selection import PaddedProposals as PaddedProposals
+    from fastrpn.rpn.selection import Proposals as Proposals
+    from fastrpn.rpn.targets import GroundTruth as GroundTruth
+
+_SUBPACKAGES = ("classic", "ops")
+_EXPORTS = {
+    "adapters.detector": ("accelerate", "propose", "restore", "rpn_loss"),
+    "data": ("read_dataset",),
+    "errors": ("DivergedError", "InputError"),
+    "rpn.anchors": ("AnchorGenerator",),
+    "rpn.assignment": ("Matcher", "Matches"),
+    "rpn.coder": ("BoxCoder",),
+    "rpn.head": ("RPNHead",),
+    "rpn.network": ("RegionProposalNetwork",),
+    "rpn.sampling": ("BalancedSampler",),
+    "rpn.selection": ("PaddedProposals", "Proposals"),
+    "rpn.targets": ("GroundTruth",),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted([*_SUBPACKAGES, *_HOMES])
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

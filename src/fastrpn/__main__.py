@@ -1,0 +1,3 @@
+from fastrpn.cli import main
+
+main()

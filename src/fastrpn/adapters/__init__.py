@@ -1,0 +1,1 @@
+"""Puts the engine inside torchvision's detectors."""

@@ -1,0 +1,59 @@
+"""The class that `accelerate` gives a torchvision RPN."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection.rpn import RegionProposalNetwork
+
+from fastrpn.adapters.bridge import TorchvisionEngine
+from fastrpn.ops.dispatch import exporting_to_onnx
+from fastrpn.rpn.engine import Engine
+from fastrpn.rpn.head import check_anchor_count
+from fastrpn.rpn.inputs import FeatureMaps, Images, Pyramid
+from fastrpn.rpn.interface import RPNInterface
+from fastrpn.rpn.stock import forward_is_patched, warn_custom
+from fastrpn.rpn.targets import Targets
+
+
+class AcceleratedRPN(RPNInterface, RegionProposalNetwork):
+    """torchvision's RPN with the engine behind `forward`. It holds no state of its own."""
+
+    stock_class: type = RegionProposalNetwork
+
+    def _engine(self, images: Images, features: Pyramid, targets: Targets | None) -> Engine:
+        return TorchvisionEngine(self, images, features, targets)
+
+    def forward(
+        self, images: Images, features: FeatureMaps, targets: Targets | None = None, proposals: bool = True
+    ) -> tuple[list[Tensor], dict[str, Tensor]]:
+        if forward_is_patched():
+            warn_custom(self, "forward")
+        elif not torch.jit.is_tracing() and not exporting_to_onnx():  # torchvision's code has branches for these
+            return super().forward(images, features, targets, proposals)
+        return RegionProposalNetwork.forward(self, images, features, targets)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if isinstance(deltas := getattr(self.head, "bbox_pred", None), nn.Conv2d):
+            check_anchor_count(state_dict, f"{prefix}head.bbox_pred.weight", deltas, args[-1])
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError("TorchScript cannot compile an accelerated RPN: call fastrpn.restore(model) first.")
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _new, (self.stock_class,), self.__getstate__()
+
+
+_CLASSES: dict[type, type] = {RegionProposalNetwork: AcceleratedRPN}
+
+
+def accelerated_class(stock: type) -> type:
+    """A user's subclass comes first, so that its methods still run and its `super().forward` reaches the engine."""
+    if stock not in _CLASSES:
+        _CLASSES[stock] = type(f"Accelerated{stock.__name__}", (stock, AcceleratedRPN), {"stock_class": stock})
+    return _CLASSES[stock]
+
+
+def _new(stock: type) -> Any:
+    return object.__new__(accelerated_class(stock))

@@ -1,0 +1,171 @@
+"""Reads a torchvision RPN into an engine, on every call, and leaves its customised parts to torchvision."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torchvision.models.detection import _utils
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.image_list import ImageList
+from torchvision.models.detection.rpn import RegionProposalNetwork, box_ops
+
+from fastrpn.errors import InputError
+from fastrpn.ops.boxes import box_iou, wide, widen
+from fastrpn.ops.grid import AnchorGrid
+from fastrpn.ops.matching import IGNORED, NEGATIVE, POSITIVE, spare_ignored
+from fastrpn.rpn.anchors import check_levels
+from fastrpn.rpn.assignment import Matcher, Matches
+from fastrpn.rpn.coder import BoxCoder
+from fastrpn.rpn.engine import Engine
+from fastrpn.rpn.head import read_head
+from fastrpn.rpn.inputs import Images, Pyramid, batch_of, sizes_of
+from fastrpn.rpn.losses import SampledObjective, matched_boxes
+from fastrpn.rpn.outputs import ModuleOutputs
+from fastrpn.rpn.sampling import BalancedSampler
+from fastrpn.rpn.selection import PaddedProposals, Selector
+from fastrpn.rpn.stock import is_stock, keeps_box_ops, keeps_methods, warn_custom
+from fastrpn.rpn.targets import GroundTruth, Targets
+
+
+def _unrounded(generator: Any) -> list[Tensor]:
+    """The templates, mended if a stock call in half precision has rounded them in place."""
+    templates = generator.cell_anchors
+    if all(level.dtype == wide(level.dtype) for level in templates):
+        return templates
+    fresh = [
+        generator.generate_anchors(*level) for level in zip(generator.sizes, generator.aspect_ratios, strict=False)
+    ]
+    same = len(fresh) == len(templates) and all(torch.equal(a.to(b), b) for a, b in zip(fresh, templates, strict=True))
+    return fresh if same else templates
+
+
+def _read_grid(generator: Any, images: Images, features: Pyramid) -> AnchorGrid | None:
+    if not is_stock(generator, AnchorGenerator):
+        return None
+    templates = generator.cell_anchors
+    check_levels(len(templates), len(features.sizes))
+    if any(level.shape != templates[0].shape or level.requires_grad for level in templates):
+        return None
+    if any((level.device, level.dtype) != (features.device, wide(features.dtype)) for level in templates):
+        templates = [level.to(features.device, wide(features.dtype)) for level in _unrounded(generator)]
+        if not torch.compiler.is_compiling():
+            generator.cell_anchors = templates  # as torchvision does, to copy them only once
+    height, width = batch_of(images).shape[-2:]
+    # Not always the true stride, but the one that existing weights were trained with.
+    levels = [n for rows, columns in features.sizes for n in (rows, columns, height // rows, width // columns)]
+    return AnchorGrid(torch.stack(templates), levels)
+
+
+class TorchvisionEngine(Engine):
+    """Each step runs on the engine if every part it replaces is stock, and through the module's methods if not."""
+
+    def __init__(self, rpn: Any, images: Images, features: Pyramid, targets: Targets | None) -> None:
+        self.rpn, self.images, self.features, self.targets = rpn, images, features, targets
+        self.head = read_head(rpn.head, features)
+        grid = _read_grid(rpn.anchor_generator, images, features)
+        self.on_grid = grid is not None
+        if grid is not None:
+            self.grid = grid
+        self._anchors: list[Tensor] | None = None
+
+    def _all_stock(self, parts: dict[str, bool]) -> bool:
+        custom = [name for name, stock in {"anchor_generator": self.on_grid, **parts}.items() if not stock]
+        for name in custom:
+            warn_custom(self.rpn, name)
+        return not custom
+
+    def _keeps(self, *methods: str) -> bool:
+        return keeps_methods(self.rpn, RegionProposalNetwork, *methods)
+
+    def _stock_coder(self) -> bool:
+        coder = self.rpn.box_coder
+        if stock := is_stock(coder, _utils.BoxCoder):
+            self.coder = BoxCoder(coder.weights, coder.bbox_xform_clip)
+        return stock
+
+    def _stock_assignment(self) -> bool:
+        rpn = self.rpn
+        return self._all_stock(
+            {
+                "assign_targets_to_anchors": self._keeps("assign_targets_to_anchors"),
+                "box_similarity": rpn.box_similarity is box_ops.box_iou and keeps_box_ops("box_iou"),
+                "proposal_matcher": is_stock(rpn.proposal_matcher, _utils.Matcher),
+            }
+        )
+
+    def _matcher(self) -> Matcher:
+        matcher = self.rpn.proposal_matcher
+        return Matcher(matcher.high_threshold, matcher.low_threshold, matcher.allow_low_quality_matches)
+
+    def anchors(self) -> list[Tensor]:
+        if self._anchors is None:
+            if self.on_grid:
+                self._anchors = [self.grid.all_anchors()] * self.features.batch
+            else:
+                images = self.images
+                images = ImageList(images, list(sizes_of(images))) if isinstance(images, Tensor) else images
+                self._anchors = [widen(some) for some in self.rpn.anchor_generator(images, self.features.attached())]
+        return self._anchors
+
+    def propose(self, image_sizes: Tensor) -> PaddedProposals:
+        rpn = self.rpn
+        plain_ops = keeps_box_ops("batched_nms", "nms", "clip_boxes_to_image", "remove_small_boxes")
+        plain_filter = plain_ops and self._keeps("filter_proposals", "_get_top_n_idx")
+        if self._all_stock({"box_coder": self._stock_coder(), "filter_proposals": plain_filter}):
+            budgets = rpn.pre_nms_top_n(), rpn.post_nms_top_n()
+            self.selector = Selector(*budgets, rpn.nms_thresh, rpn.score_thresh, rpn.min_size)
+            return super().propose(image_sizes)
+        outputs = self.head.everywhere()
+        decoded = rpn.box_coder.decode(outputs[..., 1:].reshape(-1, 4), self.anchors()).view(len(outputs), -1, 4)
+        cells = [height * width for height, width in self.features.sizes]
+        per_level = [count * outputs.shape[1] // sum(cells) for count in cells]
+        per_level = self.head.level_counts if isinstance(self.head, ModuleOutputs) else per_level
+        sizes = [tuple(size) for size in image_sizes.long().tolist()]
+        boxes, scores = rpn.filter_proposals(decoded, outputs[..., 0].reshape(-1, 1), sizes, per_level)
+        counts = torch.tensor([len(some) for some in boxes], device=outputs.device)
+        return PaddedProposals(pad_sequence(boxes, batch_first=True), pad_sequence(scores, batch_first=True), counts)
+
+    def _assign_by_module(self, truth: GroundTruth) -> tuple[list[Tensor], list[Tensor]]:
+        if self.targets is None:
+            raise InputError("A customised assignment reads the list of targets: call loss, not loss_padded.")
+        labels, boxes = self.rpn.assign_targets_to_anchors(self.anchors(), self.targets)
+        if truth.ignore_boxes is not None:
+            labels = [spare_ignored(*image) for image in zip(labels, self.anchors(), truth.ignore_boxes, strict=True)]
+        return labels, boxes
+
+    def match(self, truth: GroundTruth) -> Matches:
+        if self._stock_assignment():
+            return self._matcher().match(self.grid, truth)
+        labels, matched = (torch.stack(part) for part in self._assign_by_module(truth))
+        index = torch.zeros_like(labels, dtype=torch.int64)
+        for image, positive in enumerate(labels >= POSITIVE):
+            index[image, positive] = box_iou(matched[image, positive], truth.boxes[image]).argmax(1)
+        kinds = torch.where(labels >= POSITIVE, POSITIVE, torch.where(labels == NEGATIVE, NEGATIVE, IGNORED))
+        return Matches(kinds.to(torch.int8), index)
+
+    def losses(self, truth: GroundTruth) -> dict[str, Tensor]:
+        rpn, sampler = self.rpn, self.rpn.fg_bg_sampler
+        parts = {
+            "box_coder": self._stock_coder(),
+            "compute_loss": self._keeps("compute_loss"),
+            "fg_bg_sampler": is_stock(sampler, _utils.BalancedPositiveNegativeSampler),
+        }
+        stock_assignment = self._stock_assignment()
+        if self._all_stock(parts) and stock_assignment:
+            balanced = BalancedSampler(sampler.batch_size_per_image, sampler.positive_fraction)
+            self.objective = SampledObjective(self._matcher(), balanced)
+            return super().losses(truth)
+        if stock_assignment:
+            matches = self.match(truth)
+            every = torch.arange(matches.labels.shape[1], device=truth.boxes.device).expand_as(matches.labels)
+            positives_only = Matches(matches.labels, matches.gt_index * (matches.labels == POSITIVE))
+            labels, boxes = list(matches.labels.float()), list(matched_boxes(every, positives_only, truth))
+        else:
+            labels, boxes = self._assign_by_module(truth)
+        outputs = self.head.attached().flatten(0, 1)
+        targets = rpn.box_coder.encode(boxes, self.anchors())
+        objectness, regression = rpn.compute_loss(
+            outputs[:, :1].contiguous(), outputs[:, 1:].contiguous(), labels, targets
+        )
+        return {"loss_objectness": objectness, "loss_rpn_box_reg": regression}

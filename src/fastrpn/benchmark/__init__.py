@@ -1,0 +1,1 @@
+"""The measurements behind `fastrpn bench`: each one times fastrpn and its peer in turn, on the same inputs."""

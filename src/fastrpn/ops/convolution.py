@@ -1,0 +1,49 @@
+"""3x3 convolutions (stride 1, zero padding) over several maps, without a graph."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fastrpn.ops.boxes import wide
+from fastrpn.ops.dispatch import op
+
+
+def compute_dtype(feature: Tensor) -> torch.dtype:
+    """The type that torch would convolve this map in."""
+    kind = feature.device.type
+    casts = feature.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if casts else feature.dtype
+
+
+def _convolve(features: list[Tensor], weight: Tensor, bias: Tensor, relu: bool, dtype: torch.dtype) -> list[Tensor]:
+    weight, bias = weight.to(dtype), bias.to(dtype)
+    outputs = [F.conv2d(feature.to(dtype), weight, bias, padding=1) for feature in features]
+    return [output.relu_() for output in outputs] if relu else outputs
+
+
+def _fake(features: list[Tensor], weight: Tensor, bias: Tensor, relu: bool, dtype: torch.dtype) -> list[Tensor]:
+    return [f.new_empty(f.shape[0], *f.shape[2:], weight.shape[0], dtype=dtype).permute(0, 3, 1, 2) for f in features]
+
+
+@op(_fake, "cpu")
+def conv3x3(features: list[Tensor], weight: Tensor, bias: Tensor, relu: bool, dtype: torch.dtype) -> list[Tensor]:
+    """Channels-last outputs in `dtype`, computed at least that precisely."""
+    outputs = _convolve(features, weight, bias, relu, dtype)
+    return [output.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2) for output in outputs]
+
+
+def _fake_predict(
+    features: list[Tensor], weight: Tensor, bias: Tensor, linear: Tensor, linear_bias: Tensor, dtype: torch.dtype
+) -> Tensor:
+    cells = sum(feature.shape[2] * feature.shape[3] for feature in features)
+    return features[0].new_empty(features[0].shape[0], cells, linear.shape[0], dtype=wide(dtype))
+
+
+@op(_fake_predict, "cpu", "cuda")
+def conv_predict(
+    features: list[Tensor], weight: Tensor, bias: Tensor, linear: Tensor, linear_bias: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Convolution, ReLU and a linear layer [outputs, K] at every cell: [B, cells, outputs] in at least float32."""
+    linear, linear_bias = linear.to(dtype)[..., None, None], linear_bias.to(dtype)
+    outputs = [F.conv2d(hidden, linear, linear_bias) for hidden in _convolve(features, weight, bias, True, dtype)]
+    return torch.cat([output.flatten(2).transpose(1, 2) for output in outputs], dim=1).to(wide(dtype)).contiguous()

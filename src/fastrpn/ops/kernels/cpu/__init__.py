@@ -1,0 +1,1 @@
+"""Numba kernels. They are compiled on first use and cached on disk."""

@@ -1,0 +1,63 @@
+"""Copies patches out of feature maps, or adds them back in. Threads split the channels, so no two write one place."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrpn.ops.boxes import wide
+from fastrpn.ops.grid import level_rows
+from fastrpn.ops.kernels.cpu.grid import locate
+from fastrpn.ops.kernels.cpu.jit import kernel
+from fastrpn.ops.kernels.cpu.simd import advance, claim, pointer_like
+from fastrpn.ops.kernels.cpu.threads import allocate, share
+from fastrpn.ops.patches import map_shapes
+
+_CHANNELS = 32  # per task
+_WORTH_A_THREAD = 1 << 16  # elements
+
+
+@kernel
+def _move(rows: Any, cells: Any, patches: Any, add_to_maps: bool, counter: Any) -> None:
+    """Each of `rows` is a level's first cell, height, width, address and four strides."""
+    batch, count, channels, side, _ = patches.shape
+    while True:
+        block, image = divmod(claim(counter), batch)
+        if block * _CHANNELS >= channels:
+            return
+        for at in range(count):
+            level, y, x = locate(rows, cells[image, at])
+            row, top, left = rows[level], y - side // 2, x - side // 2
+            data = advance(pointer_like(row[3], patches), image * row[4] + top * row[6] + left * row[7])
+            for dy in range(max(0, -top), min(side, row[1] - top)):
+                for dx in range(max(0, -left), min(side, row[2] - left)):
+                    cell = advance(data, dy * row[6] + dx * row[7])
+                    for channel in range(block * _CHANNELS, min(channels, (block + 1) * _CHANNELS)):
+                        if add_to_maps:
+                            cell[channel * row[5]] += patches[image, at, channel, dy, dx]
+                        else:
+                            patches[image, at, channel, dy, dx] = cell[channel * row[5]]
+
+
+def _run(maps: list[Tensor], cells: Tensor, patches: Tensor, add_to_maps: bool) -> None:
+    flat = [value for level in maps for value in (*level.shape[2:], level.data_ptr(), *level.stride())]
+    rows, index = np.array(level_rows(flat, 7), np.int64), cells.contiguous().numpy()
+    values = (patches.view(torch.int16) if patches.itemsize == 2 else patches).numpy()
+    if values.size:
+        share(lambda counter: _move(rows, index, values, add_to_maps, counter), values.size // _WORTH_A_THREAD)
+
+
+def read_patches(features: list[Tensor], cells: Tensor, side: int) -> Tensor:
+    patches = allocate((*cells.shape, features[0].shape[1], side, side), features[0].dtype, zero=True)
+    _run([feature.to(patches.dtype) for feature in features], cells, patches, False)
+    return patches
+
+
+def add_patches(patches: Tensor, cells: Tensor, sizes: list[int], channels_last: list[bool]) -> list[Tensor]:
+    layouts, exact = map_shapes(patches, sizes, channels_last), wide(patches.dtype)
+    maps = [allocate(shape, exact, zero=True).as_strided(shape, strides) for shape, strides in layouts]
+    _run(maps, cells, patches.detach().to(exact).contiguous(), True)
+    if patches.dtype == exact:
+        return maps
+    return [allocate(level.shape, patches.dtype).as_strided(level.shape, level.stride()).copy_(level) for level in maps]

@@ -1,0 +1,245 @@
+"""Winograd F(4x4, 3x3): a 3x3 convolution in a quarter of the multiplications.
+
+Each 6x6 input tile and each filter is transformed to 36 points. At every point the convolution is one matrix
+product over channels, and a last transform turns 36 products into 4x4 outputs. A thread takes a strip of tiles
+through all of it, with bias, ReLU and the following 1x1 layer, while the strip is in cache.
+
+A strip holds one slot per point, laid out as [group of 6 tiles][block of 16 channels][tile][channel]. The product
+at a point overwrites the slot of the point before, so inputs and products share their memory.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import binding
+from numba import config
+
+from fastrpn.ops.kernels.cpu import simd
+from fastrpn.ops.kernels.cpu.jit import helper, kernel
+from fastrpn.ops.kernels.cpu.simd import LANES, advance, load, multiply_add, pointer_to, prefetch, store
+
+TILE, WINDOW, POINTS = 4, 6, 36
+GROUP = 6  # tiles multiplied at once
+BLOCK = GROUP * LANES
+RUN = 24  # tiles of a row that are staged at once
+STAGE_ROW = (RUN * TILE + 2 + LANES) * LANES
+# Output channels multiplied at once: six rows of this width, and one of filters, fill the vector registers.
+PANEL = 64 if "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()) else 16
+
+# One row of this type describes each feature map. Strides count elements; the output is channels-last.
+MAP = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            *("source", "batch_stride", "channel_stride", "row_stride", "column_stride"),
+            *("height", "width", "target", "target_batch_stride", "end_tile"),
+        )
+    ]
+)
+
+
+def _matrices(points: tuple[float, ...] = (0, 1, -1, 0.5, -2)) -> tuple[np.ndarray, ...]:
+    """Toom-Cook's input, filter and output matrices. These points and infinity round as little as a direct sum."""
+    others = [[other for other in points if other != point] for point in points]
+    inputs = np.array([[*np.poly(roots)[::-1], 0] for roots in others] + [np.poly(points)[::-1]])
+    scales = np.array([np.prod(np.subtract(point, roots)) for point, roots in zip(points, others, strict=True)])
+    filters = np.vstack([np.vander(points, 3, increasing=True) / scales[:, None], [0, 0, 1]])
+    outputs = np.vstack([np.vander(points, TILE, increasing=True), [0, 0, 0, 1]]).T
+    return inputs, filters, outputs
+
+
+_transform_input, _transform_filter, _transform_output = map(simd.two_sided_product, _matrices())
+
+
+@kernel
+def transform_filters(weight: Any, filters: Any, stage: Any, counter: Any) -> None:
+    """Fill filters [36, K / PANEL, C, PANEL] from weight [K, C, 3, 3], where 16 divides C."""
+    outputs, channels = weight.shape[0], weight.shape[1]
+    staged = pointer_to(stage)
+    while True:
+        first = simd.claim(counter) * PANEL
+        if first >= outputs:
+            return
+        for channel in range(0, channels, LANES):
+            for output in range(0, PANEL, LANES):
+                source = advance(pointer_to(weight), ((first + output) * channels + channel) * 9)
+                for start in range(0, 9 * LANES, LANES):
+                    simd.transpose(advance(source, start), channels * 9, advance(staged, start * PANEL + output), PANEL)
+            target = advance(pointer_to(filters), first * channels + channel * PANEL)
+            for offset in range(0, LANES * PANEL, LANES):
+                source = advance(staged, offset // PANEL * 9 * PANEL + offset % PANEL)
+                _transform_filter(source, 3 * PANEL, PANEL, advance(target, offset), filters.strides[0] // 4)
+
+
+@helper
+def _locate(maps: Any, tile: int) -> tuple[int, int, int, int]:
+    """A tile's map, image, and top left output."""
+    level = 0
+    while tile >= maps[level].end_tile:
+        level += 1
+    if level:
+        tile -= maps[level - 1].end_tile
+    across, down = -(-maps[level].width // TILE), -(-maps[level].height // TILE)
+    return level, tile // (across * down), tile // across % down * TILE, tile % across * TILE
+
+
+@helper
+def _stage_row(source: Any, level: Any, first: int, last: int, staged: Any) -> None:
+    """Copy columns [first, last) of 16 channels so that each column is one vector."""
+    stride = level.channel_stride
+    if stride == 1:
+        for x in range(first, last):
+            prefetch(source, x * level.column_stride + 2 * LANES)
+            store(staged, x * LANES, 0, load(source, x * level.column_stride))
+        return
+    for x in range(first, last, LANES):
+        x = max(min(x, last - LANES), min(first, level.width - LANES))
+        for channel in range(LANES, 2 * LANES):
+            prefetch(source, channel * stride + x)
+        simd.transpose(advance(source, x), stride, advance(staged, x * LANES), LANES)
+
+
+@helper
+def _read_strip(maps: Any, like: Any, start: int, tiles: int, blocks: int, strip: Any, slot: int, stage: Any) -> None:
+    zero = simd.splat(0, load(stage, 0))
+    done = 0
+    while done < tiles:
+        index, image, top, left = _locate(maps, start + done)
+        level = maps[index]
+        run = min(tiles - done, -(-(level.width - left) // TILE), GROUP if level.channel_stride == 1 else RUN)
+        end = left + run * TILE + 1
+        source = advance(simd.pointer_like(level.source, like), image * level.batch_stride)
+        for block in range(blocks):
+            for y in range(top - 1, top + TILE + 1):
+                staged = advance(stage, (y - top + 1) * STAGE_ROW + (LANES - left) * LANES)
+                padding = left - 1
+                if 0 <= y < level.height:
+                    row = advance(source, block * LANES * level.channel_stride + y * level.row_stride)
+                    padding = min(end, level.width)
+                    _stage_row(row, level, max(left - 1, 0), padding, staged)
+                    if left == 0:
+                        store(staged, -LANES, 0, zero)
+                for x in range(padding, end):
+                    store(staged, x * LANES, 0, zero)
+            for tile in range(done, done + run):
+                window = advance(stage, ((tile - done) * TILE + LANES - 1) * LANES)
+                target = advance(strip, (tile // GROUP * blocks + block) * BLOCK + tile % GROUP * LANES)
+                _transform_input(window, STAGE_ROW, LANES, target, slot)
+        done += run
+
+
+def _group_product(width: int) -> Any:
+    load_row = simd.loader(width)
+
+    @helper
+    def product(group: Any, blocks: int, panel: Any, target: Any, ahead: Any, lines: int, next_group: Any) -> None:
+        """A group times a panel [C, width], summed in registers. Meanwhile fetch what later calls will read."""
+        a = b = c = d = e = f = simd.splat(0, load_row(panel, 0))
+        for block in range(blocks):
+            for line in range(block * lines, (block + 1) * lines):
+                prefetch(ahead, line * LANES)
+            prefetch(next_group, block * 2 * LANES)
+            prefetch(next_group, block * 2 * LANES + LANES)
+            for lane in range(LANES):
+                row = load_row(panel, (block * LANES + lane) * width)
+                values = advance(group, block * BLOCK + lane)
+                a = multiply_add(values[0], row, a)
+                b = multiply_add(values[LANES], row, b)
+                c = multiply_add(values[2 * LANES], row, c)
+                d = multiply_add(values[3 * LANES], row, d)
+                e = multiply_add(values[4 * LANES], row, e)
+                f = multiply_add(values[5 * LANES], row, f)
+        store(target, 0, BLOCK, a)
+        store(target, LANES, BLOCK, b)
+        store(target, 2 * LANES, BLOCK, c)
+        store(target, 3 * LANES, BLOCK, d)
+        store(target, 4 * LANES, BLOCK, e)
+        store(target, 5 * LANES, BLOCK, f)
+
+    return product
+
+
+_times_filters, _times_predictor = _group_product(PANEL), _group_product(LANES)
+
+
+@helper
+def _multiply_strip(strip: Any, slot: int, groups: int, filters: Any) -> None:
+    panels, channels = filters.shape[1], filters.shape[2]
+    lines = -(-PANEL // groups)  # per block, so that the groups fetch the next panel between them
+    for point in range(POINTS):
+        inputs, products = advance(strip, (point + 1) * slot), advance(strip, point * slot)
+        for index in range(panels):
+            panel = advance(pointer_to(filters), point * (filters.strides[0] // 4) + index * channels * PANEL)
+            for group in range(groups):
+                source = advance(inputs, group * channels * GROUP)
+                target = advance(products, (group * panels + index) * PANEL * GROUP)
+                ahead = advance(panel, channels * (PANEL + group * lines))
+                upcoming = advance(source, slot + min(index, 2) * 2 * channels)
+                _times_filters(source, channels // LANES, panel, target, ahead, lines, upcoming)
+
+
+@helper
+def _finish_group(products: Any, slot: int, bias: Any, relu: bool, hidden: Any) -> None:
+    """Turn a group's products into 16 groups of outputs, one per pixel of a tile."""
+    size = len(bias) * GROUP
+    for offset in range(0, size, LANES):
+        _transform_output(advance(products, offset), WINDOW * slot, slot, advance(hidden, offset), size + LANES)
+        shift = load(pointer_to(bias), offset // BLOCK * LANES)
+        floor = simd.splat(0 if relu else -np.inf, shift)
+        for at in range(offset, TILE * TILE * (size + LANES), size + LANES):
+            store(hidden, at, 0, simd.maximum(load(hidden, at) + shift, floor))
+
+
+@helper
+def _write_tile(maps: Any, tile: int, values: Any, stride: int, bias: Any) -> None:
+    index, image, top, left = _locate(maps, tile)
+    level, outputs = maps[index], len(bias)
+    whole = outputs // LANES * LANES
+    target = advance(simd.pointer_like(level.target, bias), image * level.target_batch_stride)
+    for y in range(min(TILE, level.height - top)):
+        for x in range(min(TILE, level.width - left)):
+            source = advance(values, (y * TILE + x) * stride)
+            cell = advance(target, ((top + y) * level.width + left + x) * outputs)
+            for output in range(0, whole, LANES):
+                store(cell, output, 0, load(source, output * GROUP) + load(pointer_to(bias), output))
+            for output in range(whole, outputs):
+                cell[output] = source[whole * GROUP + output - whole] + bias[output]
+
+
+@kernel
+def convolve(
+    maps: Any,
+    like: Any,
+    filters: Any,
+    bias: Any,
+    relu: bool,
+    predictor: Any,
+    last_bias: Any,
+    strip_tiles: int,
+    strip: Any,
+    stage: Any,
+    counter: Any,
+) -> None:
+    """Claim strips until none is left. `predictor` is [outputs / 16, K, 16], or empty for no 1x1 layer."""
+    slot, staged, blocks = strip.shape[1], pointer_to(stage), filters.shape[2] // LANES
+    size, predicted_size = len(bias) * GROUP, len(predictor) * BLOCK
+    predicted = advance(staged, TILE * TILE * (size + LANES))
+    total = maps[len(maps) - 1].end_tile
+    while True:
+        start = simd.claim(counter) * strip_tiles
+        if start >= total:
+            return
+        tiles = min(strip_tiles, total - start)
+        _read_strip(maps, like, start, tiles, blocks, advance(pointer_to(strip), slot), slot, staged)
+        _multiply_strip(pointer_to(strip), slot, -(-tiles // GROUP), filters)
+        for first in range(0, tiles, GROUP):
+            _finish_group(advance(pointer_to(strip), first * len(bias)), slot, bias, relu, staged)
+            for index in range(len(predictor)):
+                panel = advance(pointer_to(predictor), index * len(bias) * LANES)
+                for pixel in range(TILE * TILE):
+                    target = advance(predicted, pixel * predicted_size + index * BLOCK)
+                    hidden = advance(staged, pixel * (size + LANES))
+                    _times_predictor(hidden, len(bias) // LANES, panel, target, panel, 0, panel)
+            values, stride = (predicted, predicted_size) if len(predictor) else (staged, size + LANES)
+            for tile in range(min(GROUP, tiles - first)):
+                _write_tile(maps, start + first + tile, advance(values, tile * LANES), stride, last_bias)

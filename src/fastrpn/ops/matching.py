@@ -1,0 +1,91 @@
+"""Labelling anchors by their overlap with boxes."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from fastrpn.ops.boxes import box_area, intersection, paired_iou
+from fastrpn.ops.dispatch import op
+from fastrpn.ops.grid import AnchorGrid
+
+POSITIVE, NEGATIVE, IGNORED = 1, 0, -1
+IGNORE_COVER = 0.5  # an anchor with more than this share of its area in one ignore region is no negative
+_CHUNK = 1 << 22  # pairs held at once by the plain body
+
+
+def label_overlaps(
+    chunks: Iterable[Tensor], low: float, high: float, best_anchor: bool, clobber: bool
+) -> tuple[Tensor, Tensor]:
+    """Labels [..., N] and each anchor's best box, from an IoU matrix [..., K, N] given in runs of rows.
+
+    An anchor is positive from `high` and negative under `low`. With `best_anchor` it is also positive when it ties
+    for a box's best IoU above zero, unless `clobber` lets the negative rule win.
+    """
+    seen = 0
+    for iou in chunks:
+        top, owner = iou.max(dim=-2)
+        tied = ((iou == iou.amax(dim=-1, keepdim=True)) & (iou > 0)).any(dim=-2)
+        if not seen:
+            best, best_box, recruited = top, owner, tied
+        else:
+            best_box = torch.where(top > best, owner + seen, best_box)
+            best, recruited = torch.maximum(best, top), recruited | tied
+        seen += iou.shape[-2]
+    positive = best >= high
+    if best_anchor:
+        positive = positive | (recruited & (best >= low) if clobber else recruited)
+    return torch.where(positive, POSITIVE, torch.where(best < low, NEGATIVE, IGNORED)).to(torch.int8), best_box
+
+
+def _in_chunks(measure: Callable[[Tensor], Tensor], boxes: Tensor, anchors: Tensor) -> Iterable[Tensor]:
+    return (measure(some[..., None, :]) for some in boxes.split(max(1, _CHUNK // anchors.shape[-2]), dim=-2))
+
+
+def spare_ignored(labels: Tensor, anchors: Tensor, regions: Tensor) -> Tensor:
+    """Relabel as ignored the negatives among anchors [N, 4] that lie mostly inside one of the regions [..., R, 4]."""
+    if regions.shape[-2]:
+        enough = IGNORE_COVER * box_area(anchors)
+        for covered in _in_chunks(lambda some: intersection(some, anchors) > enough, regions, anchors):
+            labels = labels.masked_fill(covered.any(dim=-2) & (labels == NEGATIVE), IGNORED)
+    return labels
+
+
+def _fake(templates: Tensor, levels: list[int], boxes: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    shape = boxes.shape[0], sum(AnchorGrid(templates, levels).counts)
+    return boxes.new_empty(shape, dtype=torch.int8), boxes.new_empty(shape, dtype=torch.int64)
+
+
+@op(_fake, "cpu", "cuda")
+def match_grid(
+    templates: Tensor,
+    levels: list[int],
+    boxes: Tensor,
+    counts: Tensor,
+    regions: Tensor | None,
+    bounds: Tensor | None,
+    low: float,
+    high: float,
+    best_anchor: bool,
+    clobber: bool,
+) -> tuple[Tensor, Tensor]:
+    """Labels [B, N] by `label_overlaps`, and box indices [B, N] that are valid on the positives.
+
+    The first `counts` [B] of `boxes` [B, K, 4] take part; K is at least 1. `regions` [B, R, 4] are ignore regions.
+    With `bounds` [B, 4], only anchors with x1, y1 at or past its first half and x2, y2 under its second take part.
+    All boxes have the templates' type.
+    """
+    anchors = AnchorGrid(templates, levels).all_anchors()
+    present = torch.arange(boxes.shape[1], device=boxes.device) < counts[:, None]
+    boxes = torch.where(present[..., None], boxes, 0)
+    inside = torch.ones((), dtype=torch.bool, device=boxes.device)
+    if bounds is not None:
+        inside = ((anchors[:, :2] >= bounds[:, None, :2]) & (anchors[:, 2:] < bounds[:, None, 2:])).all(-1)
+
+    def overlaps(some: Tensor) -> Tensor:
+        iou = paired_iou(some, anchors).nan_to_num(0)
+        return iou if bounds is None else iou * inside[:, None]
+
+    labels, best_box = label_overlaps(_in_chunks(overlaps, boxes, anchors), low, high, best_anchor, clobber)
+    labels = labels.masked_fill(counts[:, None] == 0, NEGATIVE).masked_fill(~inside, IGNORED)
+    return labels if regions is None else spare_ignored(labels, anchors, regions), best_box

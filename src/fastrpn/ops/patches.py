@@ -1,0 +1,102 @@
+"""Square patches of feature maps around chosen cells: what a sparse backward pass runs on."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastrpn.ops.dispatch import kernels_for, op
+from fastrpn.ops.grid import level_rows, locate
+
+
+def map_sizes(features: list[Tensor]) -> list[int]:
+    """Height and width of each level in turn."""
+    return [side for feature in features for side in feature.shape[2:]]
+
+
+def patch_cells(cells: Tensor, sizes: list[int], side: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Level, y and x of the patch around each of cells [B, S], and whether each place is on its map.
+
+    All four broadcast to [B, S, side, side].
+    """
+    level, y, x, row = locate(cells[..., None, None], level_rows(sizes, 2))
+    steps = torch.arange(side, device=cells.device) - side // 2
+    y, x = y + steps[:, None], x + steps
+    return level, y, x, (y >= 0) & (y < row[..., 1]) & (x >= 0) & (x < row[..., 2])
+
+
+def _places(cells: Tensor, sizes: list[int], side: int) -> list[tuple[tuple[Tensor, ...], Tensor]]:
+    """For each level: indices into its [B, H, W, C] view, and which of them belong to it."""
+    level, y, x, inside = patch_cells(cells, sizes, side)
+    image = torch.arange(cells.shape[0], device=cells.device)[:, None, None, None]
+    return [
+        ((image, y % sizes[2 * at], x % sizes[2 * at + 1]), (inside & (level == at))[..., None])
+        for at in range(len(sizes) // 2)
+    ]
+
+
+def _gather_plain(features: list[Tensor], cells: Tensor, side: int) -> Tensor:
+    patches = features[0].new_zeros(())
+    for feature, (index, mine) in zip(features, _places(cells, map_sizes(features), side), strict=True):
+        patches = torch.where(mine, feature.permute(0, 2, 3, 1)[index], patches)
+    return patches.permute(0, 1, 4, 2, 3).contiguous()
+
+
+def map_shapes(patches: Tensor, sizes: list[int], channels_last: list[bool]) -> list[tuple[Any, Any]]:
+    """Shape and strides of each level's gradient."""
+    batch, channels = patches.shape[0], patches.shape[2]
+    return [
+        (
+            (batch, channels, h, w),
+            (channels * h * w, 1, channels * w, channels) if last else (channels * h * w, h * w, w, 1),
+        )
+        for h, w, last in zip(sizes[::2], sizes[1::2], channels_last, strict=True)
+    ]
+
+
+def _scatter_plain(patches: Tensor, cells: Tensor, sizes: list[int], channels_last: list[bool]) -> list[Tensor]:
+    values, maps = patches.permute(0, 1, 3, 4, 2), _fake_scatter(patches, cells, sizes, channels_last)
+    for target, (index, mine) in zip(maps, _places(cells, sizes, patches.shape[-1]), strict=True):
+        target.zero_().permute(0, 2, 3, 1).index_put_(index, torch.where(mine, values, 0), accumulate=True)
+    return maps
+
+
+def _fake_gather(features: list[Tensor], cells: Tensor, side: int) -> Tensor:
+    return features[0].new_empty(*cells.shape, features[0].shape[1], side, side)
+
+
+def _fake_scatter(patches: Tensor, cells: Tensor, sizes: list[int], channels_last: list[bool]) -> list[Tensor]:
+    return [patches.new_empty_strided(*layout) for layout in map_shapes(patches, sizes, channels_last)]
+
+
+@op(_fake_gather, "cpu", "cuda")
+def read_patches(features: list[Tensor], cells: Tensor, side: int) -> Tensor:
+    """`gather_patches` without a graph."""
+    return _gather_plain(features, cells, side)
+
+
+@op(_fake_scatter, "cpu", "cuda")
+def add_patches(patches: Tensor, cells: Tensor, sizes: list[int], channels_last: list[bool]) -> list[Tensor]:
+    """The adjoint of `read_patches`: maps of zeros with the patches added in."""
+    return _scatter_plain(patches, cells, sizes, channels_last)
+
+
+class _GatherPatches(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, cells: Tensor, side: int, *features: Tensor) -> Tensor:
+        ctx.save_for_backward(cells)
+        ctx.sizes, ctx.channels_last = map_sizes(list(features)), [feature.stride(1) == 1 for feature in features]
+        return read_patches(list(features), cells, side)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        differentiable = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        scatter = _scatter_plain if differentiable else add_patches
+        return None, None, *scatter(gradient, ctx.saved_tensors[0], ctx.sizes, ctx.channels_last)
+
+
+def gather_patches(features: list[Tensor], cells: Tensor, side: int) -> Tensor:
+    """Patches [B, S, C, side, side] around flat cell indices [B, S] into maps [B, C, H, W]; zero off the map."""
+    if not torch.compiler.is_compiling() and kernels_for(cells) is None:
+        return _gather_plain(features, cells, side)
+    return _GatherPatches.apply(cells, side, *features)

@@ -1,0 +1,78 @@
+"""The head as a module, and how the engine reads a head module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection import rpn as torchvision_rpn
+
+from fastrpn.errors import InputError
+from fastrpn.rpn.inputs import Pyramid
+from fastrpn.rpn.outputs import ConvOutputs, HeadOutputs, Layer, ModuleOutputs, flatten_levels
+from fastrpn.rpn.stock import is_stock, warn_custom
+
+
+class RPNHead(torchvision_rpn.RPNHead):
+    """`conv_depth` 3x3 convolutions with ReLU, then 1x1 layers for objectness and deltas, under torchvision's names.
+
+    Called on a list of maps, it returns logits [B, A, H, W] and deltas [B, 4A, H, W] for each.
+    """
+
+    def __init__(self, in_channels: int, num_anchors: int, conv_depth: int = 1) -> None:
+        super().__init__(in_channels, num_anchors, conv_depth)
+
+    @staticmethod
+    def flatten(logits: list[Tensor], deltas: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """The head's outputs in anchor order: logits [B, N] and deltas [B, N, 4]."""
+        outputs = flatten_levels(logits, deltas)
+        return outputs[..., 0], outputs[..., 1:]
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        check_anchor_count(state_dict, f"{prefix}bbox_pred.weight", self.bbox_pred, args[-1])
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def check_anchor_count(state_dict: Mapping[str, Any], key: str, deltas: nn.Conv2d, errors: list[str]) -> None:
+    """Explain, among `load_state_dict`'s errors, a checkpoint whose delta layer serves another number of anchors."""
+    saved = state_dict.get(key)
+    if isinstance(saved, Tensor) and saved.dim() == 4 and len(saved) != deltas.out_channels:
+        errors.append(
+            f"The checkpoint has {len(saved) // 4} anchors a cell but this head has {deltas.out_channels // 4}. "
+            "Build the network with the anchor sizes (scales) and ratios that the checkpoint was trained with."
+        )
+
+
+def plain_layer(conv: Any, side: int) -> Layer | None:
+    """The weight and bias of a convolution that does nothing but convolve side x side and keep the map's size."""
+    if not is_stock(conv, nn.Conv2d) or conv.groups != 1 or conv.padding_mode != "zeros":
+        return None
+    geometry = (conv.kernel_size, conv.stride, conv.dilation)
+    if geometry != ((side, side), (1, 1), (1, 1)) or conv.padding not in ("same", (side // 2, side // 2)):
+        return None
+    weight = conv.weight
+    if not torch.compiler.is_compiling() and type(weight) not in (Tensor, nn.Parameter):
+        return None
+    return Layer(weight, weight.new_zeros(weight.shape[0]) if conv.bias is None else conv.bias)
+
+
+def _hidden_layer(block: Any) -> Layer | None:
+    if is_stock(block, nn.Sequential) and len(block) == 2 and is_stock(block[1], nn.ReLU):
+        return plain_layer(block[0], 3)
+    return None
+
+
+def read_head(head: Any, features: Pyramid) -> HeadOutputs:
+    """A head's outputs on these maps: by the fast methods if it is as torchvision builds it, else by calling it."""
+    if is_stock(head, torchvision_rpn.RPNHead) and is_stock(head.conv, nn.Sequential):
+        layers = [_hidden_layer(block) for block in head.conv]
+        layers += [plain_layer(head.cls_logits, 1), plain_layer(head.bbox_pred, 1)]
+        known = [layer for layer in layers if layer is not None]
+        if len(known) == len(layers):
+            if len(known[-1].bias) != 4 * len(known[-2].bias):
+                raise InputError(f"The head has {len(known[-2].bias)} logits but {len(known[-1].bias)} deltas a cell.")
+            if len(known) > 2:
+                return ConvOutputs(features, known[:-2], known[-2], known[-1])
+            return ModuleOutputs(head, features)
+    warn_custom(head, "head")
+    return ModuleOutputs(head, features)

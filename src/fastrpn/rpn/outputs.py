@@ -1,0 +1,130 @@
+"""A head's outputs on one batch. The engine asks two questions: everywhere, without a graph; at these anchors, with.
+
+Each anchor has five outputs: its logit, then its four deltas.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fastrpn.errors import InputError
+from fastrpn.ops.boxes import pick, widen
+from fastrpn.ops.convolution import compute_dtype, conv3x3, conv_predict
+from fastrpn.ops.patches import patch_cells
+from fastrpn.rpn.inputs import Pyramid
+
+
+class Layer(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+
+
+def flatten_levels(logits: list[Tensor], deltas: list[Tensor]) -> Tensor:
+    """Per-level logits [B, A, H, W] and deltas [B, 4A, H, W] as [B, N, 5] in at least float32."""
+    levels = [
+        torch.cat([scores[:, :, None], offsets.unflatten(1, (-1, 4))], dim=2).permute(0, 3, 4, 1, 2).flatten(1, 3)
+        for scores, offsets in zip(logits, deltas, strict=True)
+    ]
+    return widen(torch.cat(levels, dim=1))
+
+
+class HeadOutputs:
+    """Answers both questions from one dense pass with a graph, which a subclass supplies."""
+
+    def __init__(self) -> None:
+        self._attached: Tensor | None = None
+
+    def _run_dense(self) -> Tensor:
+        raise NotImplementedError
+
+    def attached(self) -> Tensor:
+        """[B, N, 5], with a graph."""
+        if self._attached is None:
+            self._attached = self._run_dense()
+        return self._attached
+
+    def anchor_count(self) -> int:
+        return self.attached().shape[1]
+
+    def everywhere(self) -> Tensor:
+        """[B, N, 5], without a graph."""
+        return self.attached().detach()
+
+    def at(self, index: Tensor) -> Tensor:
+        """[B, S, 5] for anchor indices [B, S], with a graph."""
+        return pick(self.attached(), index)
+
+
+class ModuleOutputs(HeadOutputs):
+    """Any module with the signature of torchvision's head. It is called once."""
+
+    def __init__(self, head: Callable[[list[Tensor]], tuple[list[Tensor], list[Tensor]]], features: Pyramid) -> None:
+        super().__init__()
+        self.head, self.features = head, features
+        self.level_counts: list[int] = []
+
+    def _run_dense(self) -> Tensor:
+        logits, deltas = self.head(self.features.attached())
+        self.level_counts = [level[0].numel() for level in logits]
+        return flatten_levels(logits, deltas)
+
+
+class ConvOutputs(HeadOutputs):
+    """3x3 convolutions with ReLU, then 1x1 layers for logits and deltas."""
+
+    def __init__(self, features: Pyramid, hidden: list[Layer], logits: Layer, deltas: Layer) -> None:
+        super().__init__()
+        given = features.channels
+        for layer in (*hidden, logits, deltas):
+            if any(channels != layer.weight.shape[1] for channels in given):
+                raise InputError(f"A layer of the head takes {layer.weight.shape[1]} channels but is given {given}.")
+            given = given if layer is logits else [layer.weight.shape[0]]
+        self.features, self.hidden, self.per_cell = features, hidden, logits.bias.shape[0]
+        self.cells = sum(height * width for height, width in features.sizes)
+        weight = torch.cat(
+            [logits.weight.reshape(self.per_cell, 1, -1), deltas.weight.reshape(self.per_cell, 4, -1)], 1
+        )
+        bias = torch.cat([logits.bias.view(-1, 1), deltas.bias.view(-1, 4)], 1)
+        self.predictor = Layer(weight.flatten(0, 1), bias.flatten())
+        self._everywhere: Tensor | None = None
+
+    def anchor_count(self) -> int:
+        return self.cells * self.per_cell
+
+    def _run_dense(self) -> Tensor:
+        levels = []
+        for level in self.features.attached():
+            for layer in self.hidden:
+                level = F.conv2d(level, *layer, padding=1).relu()
+            levels.append(level.flatten(2).transpose(1, 2))
+        return widen(F.linear(torch.cat(levels, dim=1), *self.predictor)).view(self.features.batch, -1, 5)
+
+    def everywhere(self) -> Tensor:
+        if self._everywhere is None:
+            maps = self.features.detached()
+            dtype = compute_dtype(maps[0])
+            *early, last, predictor = [(w.detach(), b.detach()) for w, b in (*self.hidden, self.predictor)]
+            for layer in early:
+                maps = conv3x3(maps, *layer, True, dtype)
+            self._everywhere = conv_predict(maps, *last, *predictor, dtype).view(self.features.batch, -1, 5)
+        return self._everywhere
+
+    def at(self, index: Tensor) -> Tensor:
+        """Run the head on the patch under each anchor. The gradients are those of the dense pass."""
+        depth = len(self.hidden)
+        patch_cost = sum((2 * layer + 1) ** 2 for layer in range(depth))
+        if not torch.compiler.is_compiling() and index.shape[1] * patch_cost > self.cells * depth:
+            return super().at(index)
+        cells = index // self.per_cell
+        values = self.features.patches(cells, 2 * depth + 1).flatten(0, 1)
+        for layer in self.hidden[:-1]:
+            values = F.conv2d(values, *layer).relu()
+            sizes = [side for size in self.features.sizes for side in size]
+            on_map = patch_cells(cells, sizes, values.shape[-1])[-1]
+            values = values * on_map.flatten(0, 1)[:, None]  # the next layer pads with zeros, not with outputs
+        values = F.linear(values.flatten(1), self.hidden[-1].weight.flatten(1), self.hidden[-1].bias).relu()
+        outputs = widen(F.linear(values, *self.predictor)).view(*index.shape, self.per_cell, 5)
+        return outputs.gather(2, (index % self.per_cell)[..., None, None].expand(-1, -1, 1, 5)).squeeze(2)

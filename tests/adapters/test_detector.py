@@ -1,0 +1,101 @@
+import copy
+
+import pytest
+import torch
+from reference import EVERY_ANCHOR, assert_same_boxes, random_boxes
+from torchvision.models import detection
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
+
+import fastrpn
+
+
+def build(name="fasterrcnn_mobilenet_v3_large_fpn", **settings):
+    budgets = {"rpn_post_nms_top_n_test": 10, "rpn_post_nms_top_n_train": 10, "box_detections_per_img": 2}
+    settings = {"min_size": 96, "max_size": 128, "rpn_batch_size_per_image": EVERY_ANCHOR, **budgets, **settings}
+    model = getattr(detection, name)(weights=None, weights_backbone=None, num_classes=2, **settings)
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0  # one batch then gives an untrained backbone sane outputs in eval mode
+    with torch.no_grad():
+        model.backbone(torch.randn(2, 3, 96, 128))
+    return model
+
+
+def sample():
+    images = [torch.rand(3, 192, 256), torch.rand(3, 120, 100)]
+    return images, [
+        {"boxes": random_boxes(3, *image.shape[1:], 20), "labels": torch.ones(3).long()} for image in images
+    ]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fasterrcnn_resnet50_fpn_v2",
+        "fasterrcnn_mobilenet_v3_large_fpn",
+        "maskrcnn_resnet50_fpn",
+        "keypointrcnn_resnet50_fpn",
+    ],
+)
+@pytest.mark.filterwarnings("error:fastrpn")
+@torch.no_grad()
+def test_builders_detect_the_same(name):
+    model, (images, _) = build(name).eval(), sample()
+    expected = model(images)
+    torch.testing.assert_close(
+        [found["boxes"] for found in fastrpn.accelerate(model)(images)],
+        [found["boxes"] for found in expected],
+        atol=1e-2,
+        rtol=0,
+    )
+    torch.testing.assert_close(fastrpn.restore(model)(images), expected, atol=0, rtol=0)
+    assert not model._forward_pre_hooks and not model.transform._forward_hooks
+
+
+def test_losses_and_image_gradients():
+    stock, (images, targets) = build().double(), sample()
+    images = [image.double().requires_grad_() for image in images]
+    targets = [{**target, "boxes": target["boxes"].double()} for target in targets]
+    fast = fastrpn.accelerate(copy.deepcopy(stock))
+    expected = {name: loss for name, loss in stock(images, targets).items() if "rpn" in name or "object" in name}
+    expected_gradients = torch.autograd.grad(sum(expected.values()), images)
+    for losses in (
+        fast(images, targets),
+        fastrpn.rpn_loss(fast, images, targets),
+        fastrpn.rpn_loss(stock, images, targets),
+    ):
+        losses = {name: losses[name] for name in expected}
+        torch.testing.assert_close(losses, expected, atol=1e-6, rtol=0, check_dtype=False)
+        torch.testing.assert_close(torch.autograd.grad(sum(losses.values()), images), expected_gradients)
+    assert not hasattr(stock.rpn, "propose")
+
+
+def test_propose_and_validation_loss_leave_the_model_alone():
+    model, (images, targets) = build(), sample()
+    state, seen = copy.deepcopy(model.state_dict()), []
+    found = fastrpn.propose(model, images)
+    assert all(module.training for module in model.modules())
+    targets[1]["boxes"] = torch.zeros(0)
+    assert all(loss.isfinite() for loss in fastrpn.rpn_loss(model.eval(), images, targets).values())
+    torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)
+    model.rpn.register_forward_hook(lambda module, inputs, outputs: seen.extend(outputs[0]))
+    model(images)
+    assert_same_boxes([found[0].boxes], [seen[0] * 2])
+
+
+def test_ignore_regions_are_resized_even_by_a_later_transform():
+    model, (images, targets), seen = fastrpn.accelerate(build()), sample(), []
+    targets[0]["ignore_boxes"] = torch.tensor([[0.0, 20, 100, 60]])
+    model.rpn.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[2][0]["ignore_boxes"].tolist()))
+    model(images, targets)
+    model.transform = GeneralizedRCNNTransform(48, 64, [0, 0, 0], [1, 1, 1])
+    copy.deepcopy(model)(images, targets=targets)
+    assert seen == [[[0, 10, 50, 30]], [[0, 5, 25, 15]]]
+    assert targets[0]["ignore_boxes"].tolist() == [[0, 20, 100, 60]]
+
+
+def test_scripting_asks_for_restore():
+    model = fastrpn.accelerate(build()).eval()
+    with pytest.raises(RuntimeError, match="restore"):
+        torch.jit.script(model)
+    assert len(torch.jit.script(fastrpn.restore(model))(sample()[0])[1]) == 2

@@ -1,0 +1,61 @@
+"""Inputs and references that the network's tests share."""
+
+import copy
+
+import torch
+from torchvision.models.detection import rpn as tv
+from torchvision.models.detection.image_list import ImageList
+
+import fastrpn
+
+STRIDES = (4, 8, 16, 32, 64)
+SIZES = ((32,), (64,), (128,), (256,), (512,))
+EVERY_ANCHOR = 1_000_000
+
+
+def random_boxes(count, height, width, smallest=2.0, largest=None):
+    extent = torch.tensor([width, height], dtype=torch.float32)
+    largest = largest or min(height, width) * 0.8
+    sizes = smallest * (largest / smallest) ** torch.rand(count, 2)
+    corners = torch.rand(count, 2) * (extent - sizes).clamp(min=0)
+    return torch.cat([corners, corners + sizes], 1)
+
+
+def stock_rpn(channels=16, depth=1, budget=256, sizes=SIZES, ratios=(0.5, 1.0, 2.0), pre=300, post=200):
+    """torchvision's RPN with weights large enough to spread the scores and move the boxes."""
+    anchors = tv.AnchorGenerator(sizes, (ratios,) * len(sizes))
+    head = tv.RPNHead(channels, len(sizes[0]) * len(ratios), depth)
+    for name, parameter in head.named_parameters():
+        torch.nn.init.normal_(parameter, std=(0.5 if "bbox" in name else 1) * parameter[0].numel() ** -0.5 * 0.7)
+    budgets = {"training": 2 * pre, "testing": pre}, {"training": 2 * post, "testing": post}
+    return tv.RegionProposalNetwork(anchors, head, 0.7, 0.3, budget, 0.5, *budgets, 0.7)
+
+
+def rpn_pair(device="cpu", dtype=torch.float32, **settings):
+    stock = stock_rpn(**settings).to(device, dtype)
+    return stock, fastrpn.accelerate(copy.deepcopy(stock))
+
+
+def batch(height=96, width=128, boxes=(3, 5), channels=16, device="cpu", dtype=torch.float32, strides=STRIDES):
+    """Images, features and targets. Every image after the first is smaller than the padded batch."""
+    sizes = [(height - 7 * i, width - 11 * i) for i in range(len(boxes))]
+    images = ImageList(torch.zeros(len(boxes), 3, height, width, device=device), sizes)
+    shapes = [(len(boxes), channels, -(-height // stride), -(-width // stride)) for stride in strides]
+    features = {str(i): torch.randn(shape, dtype=dtype).to(device).requires_grad_() for i, shape in enumerate(shapes)}
+    targets = [{"boxes": random_boxes(n, *size).to(device, dtype)} for n, size in zip(boxes, sizes, strict=True)]
+    return images, features, targets
+
+
+def gradients(losses, module, features):
+    inputs = [parameter for parameter in module.parameters() if parameter.requires_grad] + list(features.values())
+    return torch.autograd.grad(sum(weight * loss for weight, loss in enumerate(losses.values(), 1)), inputs)
+
+
+def assert_same_boxes(ours, theirs, atol=1e-2):
+    """Equal up to the order of near-ties, and the one in a hundred that a near-tie may decide otherwise."""
+    for a, b in zip(ours, theirs, strict=True):
+        assert abs(len(a) - len(b)) <= len(b) // 100
+        if len(b):
+            close = torch.cdist(b.cpu().double(), a.cpu().double(), p=float("inf")) <= atol
+            nearby = (torch.arange(len(b))[:, None] - torch.arange(len(a))).abs() <= 3 + len(b) // 100
+            assert (~(close & nearby).any(1)).sum() <= len(b) // 100

@@ -1,0 +1,91 @@
+import pytest
+import torch
+from reference import EVERY_ANCHOR, assert_same_boxes, batch, gradients, stock_rpn
+
+from fastrpn import DivergedError, GroundTruth, InputError, RegionProposalNetwork, RPNHead
+
+
+@pytest.fixture
+def rpn(device):
+    return RegionProposalNetwork(16).to(device)
+
+
+def test_takes_torchvisions_weights_and_gives_its_answers(device):
+    stock = stock_rpn(budget=EVERY_ANCHOR, pre=1000, post=1000).to(device)
+    ours = RegionProposalNetwork(16, batch_size_per_image=EVERY_ANCHOR).to(device)
+    ours.load_state_dict(stock.state_dict())
+    inputs = batch(128, 192, device=device)
+    for training in (True, False):
+        (boxes, losses), (stock_boxes, stock_losses) = ours.train(training)(*inputs), stock.train(training)(*inputs)
+        assert_same_boxes(boxes, stock_boxes)
+        torch.testing.assert_close(losses, stock_losses)
+
+
+def test_all_forms_agree(rpn, device):
+    images, features, targets = batch(device=device)
+    calls = [
+        lambda: rpn.train()(images, features, targets)[1],
+        lambda: rpn.eval()(images, features, targets, proposals=False)[1],
+        lambda: rpn.loss(images.tensors, list(features.values()), targets),
+        lambda: rpn.loss_padded(images.tensors, features, GroundTruth.of(targets, 2, torch.device(device))),
+    ]
+    results = [torch.manual_seed(1) and call() for call in calls]
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0])
+    padded = rpn.propose_padded(images.tensors, features, torch.tensor(images.image_sizes))
+    for (boxes, scores), *rows, count in zip(rpn.propose(images, features), *padded, strict=True):
+        assert torch.equal(boxes, rows[0][:count]) and torch.equal(scores, rows[1][:count])
+        assert not rows[0][count:].any() and (scores.diff() <= 0).all()
+
+
+@pytest.mark.parametrize("box", [[53, 89, 7, 226], [0, 0, 0, 0], [1, 1, torch.nan, 5], [1, 1, torch.inf, 5]])
+@pytest.mark.parametrize("key", ["boxes", "ignore_boxes"])
+@pytest.mark.parametrize("call", ["forward", "loss", "match"])
+def test_malformed_box_is_named(rpn, device, box, key, call):
+    images, features, targets = batch(device=device)
+    targets[1][key] = torch.tensor([[1.0, 2, 3, 4], box])
+    with pytest.raises(InputError, match=rf"Image 1 .*box \[{float(box[0])}, .* row 1.*x1, y1, x2, y2"):
+        getattr(rpn, call)(images, features, targets)
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (0,)])
+def test_batch_without_boxes(rpn, device, shape):
+    images, features, _ = batch(device=device)
+    losses = rpn(images, features, [{"boxes": torch.zeros(shape)}] * 2)[1]
+    assert losses["loss_objectness"].item() == pytest.approx(0.693, abs=0.01) and losses["loss_rpn_box_reg"] == 0
+    assert all(gradient.isfinite().all() for gradient in gradients(losses, rpn, features))
+
+
+@pytest.mark.parametrize("layer", ["cls_logits", "bbox_pred"])
+def test_nan_stops_training_and_is_dropped_in_inference(rpn, device, layer):
+    images, features, targets = batch(device=device)
+    getattr(rpn.head, layer).bias.data[0] = torch.nan
+    for call in (rpn, rpn.loss):
+        with pytest.raises(DivergedError, match="diverged"):
+            call(images, features, targets)
+    for boxes, scores in rpn.eval().propose(images, features):
+        assert len(boxes) > 100 and boxes.isfinite().all() and scores.isfinite().all()
+
+
+def test_equal_scores_keep_anchor_order(body):
+    rpn = RegionProposalNetwork(16, sizes=(4,), aspect_ratios=(1.0,), pre_nms_top_n=3).to(body).eval()
+    ((boxes, _),) = rpn.propose(torch.zeros(1, 3, 64, 64), torch.zeros(1, 16, 8, 8, device=body))
+    assert boxes.tolist() == [[0, 0, 2, 2], [6, 0, 10, 2], [14, 0, 18, 2]]
+
+
+def test_mismatches_are_explained():
+    images, features, targets = batch()
+    cases = {
+        r"1 group\(s\) of sizes but there are 5": RegionProposalNetwork(16, sizes=((32, 64, 128),)),
+        "predicts 9 anchors a cell but the anchor generator makes 3": RegionProposalNetwork(head=RPNHead(16, 9)),
+        r"takes 8 channels but is given \[16,": RegionProposalNetwork(8),
+    }
+    for message, rpn in cases.items():
+        with pytest.raises(InputError, match=message):
+            rpn(images, features, targets)
+    rpn = RegionProposalNetwork(16)
+    for message, bad in {"None": None, "1 target": targets[:1], r"\[3, 5\]": [{"boxes": torch.ones(3, 5)}] * 2}.items():
+        with pytest.raises(InputError, match=message):
+            rpn(images, features, bad)
+    with pytest.raises(RuntimeError, match="has 12 anchors a cell but this head has 9"):
+        RPNHead(16, 9).load_state_dict(RPNHead(16, 12).state_dict())
