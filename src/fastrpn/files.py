@@ -40,8 +40,8 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
 
 
 def is_hidden(name: str) -> bool:
-    """Dot files, and the resource forks that macOS adds to archives."""
-    return name.startswith(".") or name == "__MACOSX"
+    """Dot files, and the folders that operating systems add to archives and disks."""
+    return name.startswith(".") or name in ("__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information")
 
 
 def walk(folder: StrPath) -> Iterator[str]:

@@ -64,6 +64,11 @@ def read_json(file: Path) -> Any:
         raise InputError(f"{file}: not valid JSON: {error}") from error
 
 
+def plain_id(value: Any) -> Any:
+    """Spreadsheets and data frames write the id 7 as 7.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def corner_boxes(file: Path, bboxes: list[Any]) -> np.ndarray:
     """COCO's xywh lists as xyxy [N, 4], with NaN for any that is not four numbers."""
     try:
@@ -130,7 +135,7 @@ def _read_file(dataset: Dataset, layout: Layout, file: Path, check_images: bool)
             refuse_rotated(file, f"annotation {each.get('id')} has rotation {attributes['rotation']}")
 
     entries, index = _read_images(dataset, layout, file, content["images"], check_images)
-    image_ids = [str(each.get("image_id")) for each in annotations]
+    image_ids = [str(plain_id(each.get("image_id"))) for each in annotations]
     owners = np.array([index.get(image_id, -2) for image_id in image_ids], np.int64)
     for image_id, count in Counter(image_ids[i] for i in np.flatnonzero(owners == -2)).items():
         dataset.report(file, Fault.NO_IMAGE, f'{count:,} annotations name image id {image_id}, which "images" lacks')
@@ -145,7 +150,8 @@ def _read_images(
 ) -> tuple[list[Entry], dict[str, int]]:
     """The usable images, and each id's place among them: -1 for an image that is left out."""
     for position, image in enumerate(images):
-        if not isinstance(image.get("id"), int | str) or not isinstance(image.get("file_name"), str):
+        image["id"] = plain_id(image.get("id"))
+        if not isinstance(image["id"], int | str) or not isinstance(image.get("file_name"), str):
             raise InputError(f'{file}: image {position + 1} of "images" needs an "id" and a "file_name"')
     names = [image["file_name"].replace("\\", "/") for image in images]
     folders = _image_folders(layout, file, names)

@@ -127,5 +127,5 @@ class Layout:
         above = [self.root.name]
         if folded(self.root.name) in ("images", "labels", "annotations"):
             above.append(self.root.parent.name)
-        inside = folder.relative_to(self.root).parts if folder.is_relative_to(self.root) else folder.parts[-2:]
+        inside = Path(os.path.relpath(folder, self.root)).parts
         return split_mentioned(stem, *inside, *filter(split_named, above))

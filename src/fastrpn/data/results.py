@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastrpn.data.coco import corner_boxes, numbers, read_json
+from fastrpn.data.coco import corner_boxes, numbers, plain_id, read_json
 from fastrpn.data.dataset import Sample, name_a_few
 from fastrpn.data.layout import conflict, folded, split_named
 from fastrpn.errors import InputError
@@ -41,7 +41,7 @@ def read_results(path: StrPath, samples: Sequence[Sample]) -> tuple[list[Results
         )
 
     find = cache(_Finder(file, samples).find)
-    keys = [(str(entry.get("file_name") or ""), str(entry.get("image_id"))) for entry in entries]
+    keys = [(str(entry.get("file_name") or ""), str(plain_id(entry.get("image_id")))) for entry in entries]
     owners = np.array([find(*key) for key in keys], np.int64)
     unknown = Counter(keys[i][0] or keys[i][1] for i in np.flatnonzero(owners < 0))
     if entries and unknown.total() == len(entries):
@@ -65,12 +65,12 @@ class _Finder:
         self.by_id = defaultdict(list)
         self.by_stem = defaultdict(list)
         for index, sample in enumerate(samples):
-            self.by_id[_plain(str(sample.image_id))].append(index)
+            self.by_id[_unpadded(str(sample.image_id))].append(index)
             self.by_stem[folded(sample.path.stem)].append(index)
 
     def find(self, name: str, image_id: str) -> int:
         """The index of the sample meant, or -1."""
-        same_id = self.by_id.get(_plain(image_id), [])
+        same_id = self.by_id.get(_unpadded(image_id), [])
         if name:
             matches = self._named(name)
             matches = [index for index in matches if index in same_id] or matches
@@ -98,7 +98,7 @@ class _Finder:
         return [index for index, alike in likeness.items() if alike == max(likeness.values())]
 
 
-def _plain(image_id: str) -> str:
+def _unpadded(image_id: str) -> str:
     return image_id.lstrip("0") if image_id.isdecimal() else image_id
 
 

@@ -1,5 +1,7 @@
 """YOLO text: one file of fractions for each image, in Ultralytics' or Darknet's layout."""
 
+import os
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -7,11 +9,12 @@ import numpy as np
 
 from fastrpn.data.assembly import Labelled, RotatedBoxesError, fill_splits, measure, refuse_rotated, settle_splits
 from fastrpn.data.dataset import Dataset, Fault, name_a_few
-from fastrpn.data.layout import Layout, read_lines, split_named
+from fastrpn.data.layout import Layout, folded, read_lines, split_named
 from fastrpn.data.yolo_config import Config, find_configs, listed_images
 from fastrpn.errors import InputError
 from fastrpn.images import is_image
 
+_DOTA_ROW = re.compile(r"([-\d.]+\s+){8}[^\W\d]")
 _NOT_LABELS = ("classes", "labels", "readme", "license", "notes", "requirements")
 
 
@@ -19,7 +22,11 @@ def find_yolo(layout: Layout) -> list[Path]:
     """The settings files, or else one label file as evidence."""
     if configs := [config.file for config in find_configs(layout)]:
         return configs
-    label = next(filter(None, (label_file(layout, Path(image)) for image in layout.images)), None)
+    images = layout.images
+    if not {"images", "jpegimages"} & {part.lower() for part in layout.root.parts}:  # then labels lie inside it
+        stems = {folded(file.stem) for file in layout.files(".txt")}
+        images = [image for image in images if folded(image.rpartition(os.sep)[2].rpartition(".")[0]) in stems]
+    label = next(filter(None, (label_file(layout, Path(image)) for image in images)), None)
     return [label] if label else []
 
 
@@ -115,7 +122,7 @@ def _parse(file: Path, has_keypoints: bool) -> list[list[float]]:
         fields = line.partition("#")[0].split()
         if not fields:
             continue
-        if len(fields) == 10 and file.parent.name == "labelTxt":
+        if len(fields) == 10 and (file.parent.name == "labelTxt" or _DOTA_ROW.match(line)):
             refuse_rotated(file, f"line {number} has four corners, a class and a difficulty")
         try:
             category, *values = map(float, fields)
