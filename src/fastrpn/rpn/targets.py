@@ -14,6 +14,7 @@ from fastrpn.ops.constants import constant
 from fastrpn.ops.dispatch import op
 
 Targets = Sequence[Mapping[str, Tensor]]
+_BOX_SOURCES = r",.*\['(ignore_)?boxes'\]$"
 
 
 class GroundTruth(NamedTuple):
@@ -53,7 +54,23 @@ class GroundTruth(NamedTuple):
         return GroundTruth(F.pad(widen(boxes), (0, 0, 0, 1)), counts, regions, region_counts)
 
 
+@torch.compiler.assume_constant_result
+def _trace_any_box_count(on: bool) -> bool:
+    """While on, Dynamo traces the targets' boxes as of unknown size. This runs during tracing only.
+
+    It would otherwise compile anew for each mix of images with no box, one box and more, until it gave up.
+    """
+    others = torch.compiler.config.unbacked_sources.removesuffix(_BOX_SOURCES)
+    torch.compiler.config.unbacked_sources = others + _BOX_SOURCES * on
+    return on
+
+
 def _boxes_of(target: Mapping[str, Tensor], key: str, image: int, device: torch.device) -> Tensor:
+    if torch.compiler.is_dynamo_compiling():
+        _trace_any_box_count(True)
+        boxes = target[key].detach()
+        _trace_any_box_count(False)
+        return boxes.to(device)
     boxes = target.get(key)
     if not isinstance(boxes, Tensor):
         raise InputError(f'Image {image}: targets[{image}]["{key}"] must be a tensor [N, 4]; got {boxes!r:.80}.')

@@ -1,0 +1,68 @@
+"""One call of each registered op. Run as a script, it compiles the Triton kernels behind them, without a GPU."""
+
+import sys
+
+import torch
+from reference import random_boxes
+
+from fastrpn import AnchorGenerator
+from fastrpn.ops import convolution, dispatch, grid, matching, patches, ranking, suppression
+from fastrpn.rpn import checks, targets
+
+
+def op_samples(device="cpu", dtype=torch.float32):
+    with torch.device(device):
+        templates, levels, anchors = AnchorGenerator((16, 32)).templates, [8, 12, 8, 8, 4, 6, 16, 16], 360
+        maps = [torch.randn(2, 16, 8, 12).to(dtype), torch.randn(2, 16, 4, 6).to(dtype)]
+        boxes, counts, index = random_boxes(10, 64, 96).view(2, 5, 4), torch.tensor([5, 2]), torch.randint(120, (2, 7))
+        weight, bias, scores = torch.randn(16, 16, 3, 3), torch.randn(16), torch.rand(2, 5)
+        sizes, bounds = torch.tensor([[64.0, 96]] * 2), torch.tensor([[0.0, 0, 90, 60]] * 2)
+        decoding = torch.zeros(2, anchors, 5), index, sizes, [1.0] * 4, 4.0, 0.0, 0.0
+        return {
+            grid.anchors_at: (templates, levels, index),
+            grid.decode_anchors: (templates, levels, *decoding),
+            matching.match_grid: (templates, levels, boxes, counts, boxes / 2, bounds, 0.3, 0.7, True, False),
+            ranking.top_k: (torch.randn(2, anchors), [288, 72], [50, 50], True),
+            suppression.suppress: (boxes[0], scores[0], torch.randint(2, (5,)), 0.5, 3),
+            suppression.suppress_padded: (boxes, scores, [3, 2], 0.5, 4),
+            patches.read_patches: (maps, index, 3),
+            patches.add_patches: (torch.ones(2, 7, 16, 3, 3).to(dtype), index, [8, 12, 4, 6], [False, True]),
+            convolution.conv3x3: (maps, weight, bias, True, dtype),
+            convolution.conv_predict: (maps, weight, bias, torch.randn(15, 16), torch.randn(15), dtype),
+            targets.pad_boxes: ([boxes[0], boxes[1, :0]], "boxes"),
+            checks.read_counts: (counts, [boxes], [counts], [scores.sum()], 0),
+            checks.zero_if_sound: (scores.sum(), [boxes], [counts], [scores.sum()], True),
+        }
+
+
+def compile_kernels(capability):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    class Driver:
+        get_current_device = get_current_stream = staticmethod(lambda *_: 0)
+        get_current_target = staticmethod(lambda: GPUTarget("cuda", capability, 32))
+
+    def compile_only(kernel, launch_grid):
+        def launch(*args, **kwargs):
+            compiled = kernel.run(*args, grid=launch_grid, warmup=True, **kwargs)
+            assert compiled.asm["cubin"]
+            if kernel.__name__ in ("_match", "_mark"):  # the two that compare IoUs
+                assert "div.rn.f32" in compiled.asm["ptx"] and "fma." not in compiled.asm["ptx"]
+            print(kernel.__name__)
+
+        return launch
+
+    triton.runtime.driver.set_active(Driver())
+    triton.JITFunction.__getitem__ = compile_only
+    dispatch.PACKAGES = {"cpu": "cuda"}
+    for dtype in (torch.float32, torch.bfloat16):
+        for op, arguments in op_samples(dtype=dtype).items():
+            if op is not suppression.suppress:  # it reads a count that no kernel has written
+                op(*arguments)
+    suppression_kernels = sys.modules["fastrpn.ops.kernels.cuda.suppression"]
+    suppression_kernels._run(torch.ones(1, 5, 4), torch.ones(1, 5), torch.ones(5).long(), None, 0.5, 3, False)
+
+
+if __name__ == "__main__":
+    compile_kernels(int(sys.argv[1]))
