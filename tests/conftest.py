@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from shapes import QUICK, write_shapes
+
+import fastrpn
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -51,3 +54,17 @@ def body(request, monkeypatch):
 @pytest.fixture(params=["cpu", *(["cuda"] if _GPU else [])])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    return write_shapes(tmp_path_factory.mktemp("shapes"))
+
+
+@pytest.fixture(scope="session")
+def runs(shapes, tmp_path_factory):
+    """A short run of each recipe on the shapes."""
+    folder = tmp_path_factory.mktemp("runs")
+    for recipe in ("refined", "paper"):
+        fastrpn.train(shapes, folder / recipe, recipe=recipe, steps=120, lr=4e-3, **QUICK)
+    return folder

@@ -25,7 +25,7 @@ def op_samples(device="cpu", dtype=torch.float32):
             ranking.top_k: (torch.randn(2, anchors), [288, 72], [50, 50], True),
             suppression.suppress: (boxes[0], scores[0], torch.randint(2, (5,)), 0.5, 3),
             suppression.suppress_padded: (boxes, scores, [3, 2], 0.5, 4),
-            patches.read_patches: (maps, index, 3),
+            patches.read_patches: (maps, index),
             patches.add_patches: (torch.ones(2, 7, 16, 3, 3).to(dtype), index, [8, 12, 4, 6], [False, True]),
             convolution.conv3x3: (maps, weight, bias, True, dtype),
             convolution.conv_predict: (maps, weight, bias, torch.randn(15, 16), torch.randn(15), dtype),

@@ -18,6 +18,11 @@ if TYPE_CHECKING:
     from fastrpn.data import read_dataset as read_dataset
     from fastrpn.errors import DivergedError as DivergedError
     from fastrpn.errors import InputError as InputError
+    from fastrpn.proposer.loading import load as load
+    from fastrpn.proposer.predictor import Proposer as Proposer
+    from fastrpn.rpn.quality import QualityObjective as QualityObjective
+    from fastrpn.rpn.refinement import Refiner as Refiner
+    from fastrpn.training.start import train as train
     from fastrpn.rpn.anchors import AnchorGenerator as AnchorGenerator
     from fastrpn.rpn.assignment import Matcher as Matcher
     from fastrpn.rpn.assignment import Matches as Matches
@@ -34,14 +39,19 @@ _EXPORTS = {
     "adapters.detector": ("accelerate", "propose", "restore", "rpn_loss"),
     "data": ("read_dataset",),
     "errors": ("DivergedError", "InputError"),
+    "proposer.loading": ("load",),
+    "proposer.predictor": ("Proposer",),
     "rpn.anchors": ("AnchorGenerator",),
     "rpn.assignment": ("Matcher", "Matches"),
     "rpn.coder": ("BoxCoder",),
     "rpn.head": ("RPNHead",),
     "rpn.network": ("RegionProposalNetwork",),
+    "rpn.quality": ("QualityObjective",),
+    "rpn.refinement": ("Refiner",),
     "rpn.sampling": ("BalancedSampler",),
     "rpn.selection": ("PaddedProposals", "Proposals"),
     "rpn.targets": ("GroundTruth",),
+    "training.start": ("train",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted([*_SUBPACKAGES, *_HOMES])

@@ -28,7 +28,7 @@ def test_every_body(body):
 
 
 @pytest.mark.parametrize("depth", [0, 1, 2, 3])
-@pytest.mark.parametrize("budget", [32, EVERY_ANCHOR])
+@pytest.mark.parametrize("budget", [16, EVERY_ANCHOR])
 def test_losses_and_gradients_in_float64(device, depth, budget):
     stock, fast = rpn_pair(device, torch.float64, depth=depth, budget=budget)
     images, features, targets = batch(boxes=(4, 0, 9), device=device, dtype=torch.float64)

@@ -12,6 +12,7 @@ from torchvision.models.detection.rpn import RegionProposalNetwork
 from torchvision.models.detection.transform import resize_boxes
 
 from fastrpn.adapters.accelerated import AcceleratedRPN, accelerated_class
+from fastrpn.adapters.convolutions import WinogradConv2d, speed_up_convolutions
 from fastrpn.errors import InputError
 from fastrpn.rpn.interface import RPNInterface
 from fastrpn.rpn.selection import Proposals
@@ -21,10 +22,13 @@ from fastrpn.rpn.targets import Targets
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def accelerate(model: Model) -> Model:
+def accelerate(model: Model, *, convolutions: bool = False) -> Model:
     """Put the engine behind every torchvision RPN in `model`, in place, and return `model`.
 
     Parameters, state-dict keys, hooks and references to the RPN all stay as they are.
+
+    With `convolutions`, the model's other 3x3 convolutions use the same CPU method when no graph is wanted. Their
+    outputs are then channels-last.
     """
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
     if not any(isinstance(module, RegionProposalNetwork | RPNInterface) for module in modules):
@@ -40,6 +44,8 @@ def accelerate(model: Model) -> Model:
         elif _is_detector(module) and _before_detector not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(_before_detector)
             _hook_transform(module)
+    if convolutions:
+        speed_up_convolutions(model, but=tuple(module for module in modules if isinstance(module, RPNInterface)))
     return model
 
 
@@ -48,6 +54,8 @@ def restore(model: Model) -> Model:
     for module in model.modules():
         if isinstance(module, AcceleratedRPN):
             module.__class__ = module.stock_class
+        elif type(module) is WinogradConv2d:
+            module.__class__ = nn.Conv2d
         vars(module).pop("_fastrpn_warned", None)
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
             for key in [key for key, hook in hooks.items() if hook in (_before_detector, _after_transform)]:

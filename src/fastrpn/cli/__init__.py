@@ -4,21 +4,22 @@ import sys
 
 import typer
 
-from fastrpn.cli.bench import bench
+from fastrpn.cli import bench, evaluate, export, inspect, propose, train
+from fastrpn.cli.common import printable
 from fastrpn.errors import DivergedError, InputError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (bench,):
-    app.command()(command)
+app = typer.Typer(
+    help="Class-agnostic object proposals: run, train and score a Region Proposal Network.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (propose.propose, inspect.inspect, train.train, evaluate.evaluate, export.export, bench.bench):
+    app.command("eval" if command is evaluate.evaluate else None)(command)
 
 
-@app.callback()
-def _root() -> None:
-    """Class-agnostic object proposals: train, score and run a Region Proposal Network."""
-
-
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     try:
-        app()
+        app(arguments, prog_name="fastrpn")
     except (InputError, DivergedError, OSError) as error:
-        sys.exit(f"fastrpn: {error}")
+        sys.exit(f"fastrpn: {printable(error)}")

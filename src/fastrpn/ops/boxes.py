@@ -47,6 +47,17 @@ def paired_iou(a: Tensor, b: Tensor) -> Tensor:
     return shared / (box_area(a) + box_area(b) - shared)
 
 
+def generalized_iou(a: Tensor, b: Tensor) -> Tensor:
+    """IoU less the share of the pair's hull that neither covers, which has a gradient even without overlap."""
+    shared = intersection(a, b)
+    union, spanned = box_area(a) + box_area(b) - shared, box_area(hull(a, b))
+    return shared / union - (spanned - union) / spanned
+
+
+def hull(a: Tensor, b: Tensor) -> Tensor:
+    return torch.cat([torch.minimum(a[..., :2], b[..., :2]), torch.maximum(a[..., 2:], b[..., 2:])], dim=-1)
+
+
 def clip_boxes(boxes: Tensor, image_sizes: Tensor) -> Tensor:
     """Clip boxes [B, K, 4] to each image's height and width [B, 2]."""
     limits = image_sizes.flip(-1).repeat(1, 2).to(boxes.dtype)

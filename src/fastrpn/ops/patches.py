@@ -1,9 +1,10 @@
-"""Square patches of feature maps around chosen cells: what a sparse backward pass runs on."""
+"""3x3 patches of feature maps around chosen cells: what a sparse backward pass runs on."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fastrpn.ops.dispatch import kernels_for, op
 from fastrpn.ops.grid import level_rows, locate
@@ -14,20 +15,41 @@ def map_sizes(features: list[Tensor]) -> list[int]:
     return [side for feature in features for side in feature.shape[2:]]
 
 
-def patch_cells(cells: Tensor, sizes: list[int], side: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Level, y and x of the patch around each of cells [B, S], and whether each place is on its map.
+def _patch_cells(cells: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
+    """Level, y, x and flat index of the patch around each of cells [B, S], and whether each place is on its map.
 
-    All four broadcast to [B, S, side, side].
+    All five broadcast to [B, S, 3, 3].
     """
     level, y, x, row = locate(cells[..., None, None], level_rows(sizes, 2))
-    steps = torch.arange(side, device=cells.device) - side // 2
+    steps = torch.arange(-1, 2, device=cells.device)
     y, x = y + steps[:, None], x + steps
-    return level, y, x, (y >= 0) & (y < row[..., 1]) & (x >= 0) & (x < row[..., 2])
+    return level, y, x, row[..., 0] + y * row[..., 2] + x, (y >= 0) & (y < row[..., 1]) & (x >= 0) & (x < row[..., 2])
 
 
-def _places(cells: Tensor, sizes: list[int], side: int) -> list[tuple[tuple[Tensor, ...], Tensor]]:
+def neighbours(cells: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
+    """The cells [B, 9S] of the patches around cells [B, S], and whether each is on its map."""
+    *_, near, on_map = _patch_cells(cells, sizes)
+    return torch.where(on_map, near, cells[..., None, None]).flatten(1), on_map.flatten(1)
+
+
+def as_patches(values: Tensor) -> Tensor:
+    """Values [B, 9S, C] at `neighbours`, as patches [B, S, C, 3, 3]."""
+    return values.unflatten(1, (-1, 3, 3)).permute(0, 1, 4, 2, 3)
+
+
+def convolve_patches(patches: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """A 3x3 convolution's output [B, S, K] at the centre of each patch."""
+    rows, weight = patches.flatten(2), weight.flatten(1)
+    if not rows.is_cpu or rows.dtype == torch.float64 or torch.compiler.is_compiling():
+        return F.linear(rows, weight, bias)
+    # As a channels-last 1x1 convolution it runs in oneDNN, which on AMD processors is twice as fast as MKL.
+    image, filters = rows[:, :, None].permute(0, 3, 1, 2), weight[:, None, None].permute(0, 3, 1, 2)
+    return F.conv2d(image, filters, bias).squeeze(3).transpose(1, 2)
+
+
+def _places(cells: Tensor, sizes: list[int]) -> list[tuple[tuple[Tensor, ...], Tensor]]:
     """For each level: indices into its [B, H, W, C] view, and which of them belong to it."""
-    level, y, x, inside = patch_cells(cells, sizes, side)
+    level, y, x, _, inside = _patch_cells(cells, sizes)
     image = torch.arange(cells.shape[0], device=cells.device)[:, None, None, None]
     return [
         ((image, y % sizes[2 * at], x % sizes[2 * at + 1]), (inside & (level == at))[..., None])
@@ -35,9 +57,9 @@ def _places(cells: Tensor, sizes: list[int], side: int) -> list[tuple[tuple[Tens
     ]
 
 
-def _gather_plain(features: list[Tensor], cells: Tensor, side: int) -> Tensor:
+def _gather_plain(features: list[Tensor], cells: Tensor) -> Tensor:
     patches = features[0].new_zeros(())
-    for feature, (index, mine) in zip(features, _places(cells, map_sizes(features), side), strict=True):
+    for feature, (index, mine) in zip(features, _places(cells, map_sizes(features)), strict=True):
         patches = torch.where(mine, feature.permute(0, 2, 3, 1)[index], patches)
     return patches.permute(0, 1, 4, 2, 3).contiguous()
 
@@ -56,13 +78,13 @@ def map_shapes(patches: Tensor, sizes: list[int], channels_last: list[bool]) -> 
 
 def _scatter_plain(patches: Tensor, cells: Tensor, sizes: list[int], channels_last: list[bool]) -> list[Tensor]:
     values, maps = patches.permute(0, 1, 3, 4, 2), _fake_scatter(patches, cells, sizes, channels_last)
-    for target, (index, mine) in zip(maps, _places(cells, sizes, patches.shape[-1]), strict=True):
+    for target, (index, mine) in zip(maps, _places(cells, sizes), strict=True):
         target.zero_().permute(0, 2, 3, 1).index_put_(index, torch.where(mine, values, 0), accumulate=True)
     return maps
 
 
-def _fake_gather(features: list[Tensor], cells: Tensor, side: int) -> Tensor:
-    return features[0].new_empty(*cells.shape, features[0].shape[1], side, side)
+def _fake_gather(features: list[Tensor], cells: Tensor) -> Tensor:
+    return features[0].new_empty(*cells.shape, features[0].shape[1], 3, 3)
 
 
 def _fake_scatter(patches: Tensor, cells: Tensor, sizes: list[int], channels_last: list[bool]) -> list[Tensor]:
@@ -70,9 +92,9 @@ def _fake_scatter(patches: Tensor, cells: Tensor, sizes: list[int], channels_las
 
 
 @op(_fake_gather, "cpu", "cuda")
-def read_patches(features: list[Tensor], cells: Tensor, side: int) -> Tensor:
+def read_patches(features: list[Tensor], cells: Tensor) -> Tensor:
     """`gather_patches` without a graph."""
-    return _gather_plain(features, cells, side)
+    return _gather_plain(features, cells)
 
 
 @op(_fake_scatter, "cpu", "cuda")
@@ -83,20 +105,20 @@ def add_patches(patches: Tensor, cells: Tensor, sizes: list[int], channels_last:
 
 class _GatherPatches(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, cells: Tensor, side: int, *features: Tensor) -> Tensor:
+    def forward(ctx: Any, cells: Tensor, *features: Tensor) -> Tensor:
         ctx.save_for_backward(cells)
         ctx.sizes, ctx.channels_last = map_sizes(list(features)), [feature.stride(1) == 1 for feature in features]
-        return read_patches(list(features), cells, side)
+        return read_patches(list(features), cells)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         differentiable = torch.is_grad_enabled() and not torch.compiler.is_compiling()
         scatter = _scatter_plain if differentiable else add_patches
-        return None, None, *scatter(gradient, ctx.saved_tensors[0], ctx.sizes, ctx.channels_last)
+        return None, *scatter(gradient, ctx.saved_tensors[0], ctx.sizes, ctx.channels_last)
 
 
-def gather_patches(features: list[Tensor], cells: Tensor, side: int) -> Tensor:
-    """Patches [B, S, C, side, side] around flat cell indices [B, S] into maps [B, C, H, W]; zero off the map."""
+def gather_patches(features: list[Tensor], cells: Tensor) -> Tensor:
+    """Patches [B, S, C, 3, 3] around flat cell indices [B, S] into maps [B, C, H, W]; zero off the map."""
     if not torch.compiler.is_compiling() and kernels_for(cells) is None:
-        return _gather_plain(features, cells, side)
-    return _GatherPatches.apply(cells, side, *features)
+        return _gather_plain(features, cells)
+    return _GatherPatches.apply(cells, *features)

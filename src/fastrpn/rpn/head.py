@@ -43,12 +43,15 @@ def check_anchor_count(state_dict: Mapping[str, Any], key: str, deltas: nn.Conv2
         )
 
 
+def keeps_size(conv: nn.Conv2d, side: int) -> bool:
+    """Whether this is a full side x side convolution of stride 1, padded with zeros to keep the map's size."""
+    geometry = (conv.kernel_size, conv.stride, conv.dilation, conv.groups, conv.padding_mode)
+    return geometry == ((side, side), (1, 1), (1, 1), 1, "zeros") and conv.padding in ("same", (side // 2, side // 2))
+
+
 def plain_layer(conv: Any, side: int) -> Layer | None:
-    """The weight and bias of a convolution that does nothing but convolve side x side and keep the map's size."""
-    if not is_stock(conv, nn.Conv2d) or conv.groups != 1 or conv.padding_mode != "zeros":
-        return None
-    geometry = (conv.kernel_size, conv.stride, conv.dilation)
-    if geometry != ((side, side), (1, 1), (1, 1)) or conv.padding not in ("same", (side // 2, side // 2)):
+    """The weight and bias of a convolution that `keeps_size` and does nothing else."""
+    if not is_stock(conv, nn.Conv2d) or not keeps_size(conv, side):
         return None
     weight = conv.weight
     if not torch.compiler.is_compiling() and type(weight) not in (Tensor, nn.Parameter):

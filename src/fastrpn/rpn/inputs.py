@@ -8,7 +8,7 @@ from torch import Tensor
 from torchvision.models.detection.image_list import ImageList
 
 from fastrpn.errors import InputError
-from fastrpn.ops.patches import gather_patches
+from fastrpn.ops.patches import gather_patches, neighbours
 
 Images: TypeAlias = ImageList | Tensor
 FeatureMaps: TypeAlias = "Mapping[str, Tensor] | Sequence[Tensor] | Tensor | Pyramid"
@@ -58,6 +58,9 @@ class Pyramid:
     def detached(self) -> list[Tensor]:
         return [level.detach() for level in self.maps]
 
-    def patches(self, cells: Tensor, side: int) -> Tensor:
-        """Patches [B, S, C, side, side] around flat cell indices [B, S], with a graph."""
-        return gather_patches(self.maps, cells, side)
+    def neighbours(self, cells: Tensor) -> tuple[Tensor, Tensor]:
+        return neighbours(cells, [side for size in self.sizes for side in size])
+
+    def patches(self, cells: Tensor) -> Tensor:
+        """Patches [B, S, C, 3, 3] around flat cell indices [B, S], with a graph."""
+        return gather_patches(self.maps, cells)

@@ -13,6 +13,7 @@ from fastrpn.rpn.head import RPNHead, read_head
 from fastrpn.rpn.inputs import Images, Pyramid, batch_of
 from fastrpn.rpn.interface import RPNInterface
 from fastrpn.rpn.losses import Objective, SampledObjective
+from fastrpn.rpn.refinement import Refiner, RefiningEngine
 from fastrpn.rpn.sampling import BalancedSampler
 from fastrpn.rpn.selection import Selector
 from fastrpn.rpn.targets import Targets
@@ -42,6 +43,7 @@ class RegionProposalNetwork(RPNInterface, nn.Module):
         post_nms_top_n: proposals per image, in the same form and with the same default.
         nms_thresh, score_thresh, min_size: NMS's IoU, and the least score and side of a proposal.
         objective: another assignment and loss, in place of the matcher and sampler.
+        refiner: a second head that moves and rescores the best proposals.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class RegionProposalNetwork(RPNInterface, nn.Module):
         anchor_generator: AnchorGenerator | None = None,
         head: nn.Module | None = None,
         objective: Objective | None = None,
+        refiner: Refiner | None = None,
     ) -> None:
         super().__init__()
         if anchor_generator is not None and not isinstance(anchor_generator, AnchorGenerator):
@@ -73,7 +76,7 @@ class RegionProposalNetwork(RPNInterface, nn.Module):
             if in_channels is None:
                 raise InputError("Give in_channels, the channels of the feature maps, or a head.")
             head = RPNHead(in_channels, self.anchor_generator.num_anchors_per_location()[0], conv_depth)
-        self.head = head
+        self.head, self.refiner = head, refiner
         self.box_coder = BoxCoder()
         self.objective = objective or SampledObjective(
             Matcher(fg_iou_thresh, bg_iou_thresh, allow_low_quality_matches=True),
@@ -88,4 +91,5 @@ class RegionProposalNetwork(RPNInterface, nn.Module):
         budgets = self.pre_nms_top_n[mode], self.post_nms_top_n[mode]
         selector = Selector(*budgets, self.nms_thresh, self.score_thresh, self.min_size)
         grid = self.anchor_generator.grid(batch_of(images).shape[-2:], features)
-        return Engine(read_head(self.head, features), grid, self.box_coder, selector, self.objective)
+        parts = read_head(self.head, features), grid, self.box_coder, selector, self.objective
+        return Engine(*parts) if self.refiner is None else RefiningEngine(self.refiner, images, features, *parts)

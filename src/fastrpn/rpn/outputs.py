@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from fastrpn.errors import InputError
 from fastrpn.ops.boxes import pick, widen
 from fastrpn.ops.convolution import compute_dtype, conv3x3, conv_predict
-from fastrpn.ops.patches import patch_cells
+from fastrpn.ops.patches import as_patches, convolve_patches
 from fastrpn.rpn.inputs import Pyramid
 
 
@@ -112,19 +112,20 @@ class ConvOutputs(HeadOutputs):
             self._everywhere = conv_predict(maps, *last, *predictor, dtype).view(self.features.batch, -1, 5)
         return self._everywhere
 
+    def _hidden_at(self, cells: Tensor, depth: int) -> Tensor:
+        """The activations [B, S, K] after `depth` layers, from the patches under them."""
+        if depth == 1:
+            patches = self.features.patches(cells)
+        else:
+            near, on_map = self.features.neighbours(cells)
+            patches = as_patches(self._hidden_at(near, depth - 1) * on_map[..., None])  # padding is zero, not an output
+        return convolve_patches(patches, *self.hidden[depth - 1]).relu()
+
     def at(self, index: Tensor) -> Tensor:
-        """Run the head on the patch under each anchor. The gradients are those of the dense pass."""
+        """Run the head only under these anchors, if that is less work. The gradients are those of the dense pass."""
         depth = len(self.hidden)
-        patch_cost = sum((2 * layer + 1) ** 2 for layer in range(depth))
-        if not torch.compiler.is_compiling() and index.shape[1] * patch_cost > self.cells * depth:
+        sparse_cells = index.shape[1] * sum(9**layer for layer in range(depth))
+        if not torch.compiler.is_compiling() and sparse_cells > self.cells * depth:
             return super().at(index)
-        cells = index // self.per_cell
-        values = self.features.patches(cells, 2 * depth + 1).flatten(0, 1)
-        for layer in self.hidden[:-1]:
-            values = F.conv2d(values, *layer).relu()
-            sizes = [side for size in self.features.sizes for side in size]
-            on_map = patch_cells(cells, sizes, values.shape[-1])[-1]
-            values = values * on_map.flatten(0, 1)[:, None]  # the next layer pads with zeros, not with outputs
-        values = F.linear(values.flatten(1), self.hidden[-1].weight.flatten(1), self.hidden[-1].bias).relu()
-        outputs = widen(F.linear(values, *self.predictor)).view(*index.shape, self.per_cell, 5)
-        return outputs.gather(2, (index % self.per_cell)[..., None, None].expand(-1, -1, 1, 5)).squeeze(2)
+        outputs = widen(F.linear(self._hidden_at(index // self.per_cell, depth), *self.predictor))
+        return pick(outputs.view(-1, self.per_cell, 5), (index % self.per_cell).reshape(-1, 1)).view(*index.shape, 5)

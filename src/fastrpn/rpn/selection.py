@@ -38,7 +38,7 @@ class PaddedProposals(NamedTuple):
         return proposals
 
 
-@dataclass(frozen=True)
+@dataclass
 class Selector:
     """Per-level top-k, size and score filters, per-level NMS and the final cut."""
 

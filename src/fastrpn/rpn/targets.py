@@ -74,7 +74,7 @@ def _boxes_of(target: Mapping[str, Tensor], key: str, image: int, device: torch.
     boxes = target.get(key)
     if not isinstance(boxes, Tensor):
         raise InputError(f'Image {image}: targets[{image}]["{key}"] must be a tensor [N, 4]; got {boxes!r:.80}.')
-    return boxes.detach().to(device)
+    return boxes.detach().to(device, non_blocking=device.type == "cuda")
 
 
 def _padded_dtype(boxes: list[Tensor]) -> torch.dtype:

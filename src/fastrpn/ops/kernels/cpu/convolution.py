@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 from fastrpn.ops.kernels.cpu import winograd
 from fastrpn.ops.kernels.cpu.simd import LANES
-from fastrpn.ops.kernels.cpu.threads import allocate, cast, share
+from fastrpn.ops.kernels.cpu.memory import allocate, cast
+from fastrpn.ops.kernels.cpu.threads import share
 from fastrpn.ops.kernels.cpu.winograd import GROUP, PANEL, POINTS, TILE
 
 _STRIP_TILES = 48

@@ -11,7 +11,8 @@ from fastrpn.ops.grid import level_rows
 from fastrpn.ops.kernels.cpu.grid import locate
 from fastrpn.ops.kernels.cpu.jit import kernel
 from fastrpn.ops.kernels.cpu.simd import advance, claim, pointer_like
-from fastrpn.ops.kernels.cpu.threads import allocate, share
+from fastrpn.ops.kernels.cpu.memory import allocate
+from fastrpn.ops.kernels.cpu.threads import share
 from fastrpn.ops.patches import map_shapes
 
 _CHANNELS = 32  # per task
@@ -21,17 +22,17 @@ _WORTH_A_THREAD = 1 << 16  # elements
 @kernel
 def _move(rows: Any, cells: Any, patches: Any, add_to_maps: bool, counter: Any) -> None:
     """Each of `rows` is a level's first cell, height, width, address and four strides."""
-    batch, count, channels, side, _ = patches.shape
+    batch, count, channels = patches.shape[:3]
     while True:
         block, image = divmod(claim(counter), batch)
         if block * _CHANNELS >= channels:
             return
         for at in range(count):
             level, y, x = locate(rows, cells[image, at])
-            row, top, left = rows[level], y - side // 2, x - side // 2
+            row, top, left = rows[level], y - 1, x - 1
             data = advance(pointer_like(row[3], patches), image * row[4] + top * row[6] + left * row[7])
-            for dy in range(max(0, -top), min(side, row[1] - top)):
-                for dx in range(max(0, -left), min(side, row[2] - left)):
+            for dy in range(max(0, -top), min(3, row[1] - top)):
+                for dx in range(max(0, -left), min(3, row[2] - left)):
                     cell = advance(data, dy * row[6] + dx * row[7])
                     for channel in range(block * _CHANNELS, min(channels, (block + 1) * _CHANNELS)):
                         if add_to_maps:
@@ -48,8 +49,8 @@ def _run(maps: list[Tensor], cells: Tensor, patches: Tensor, add_to_maps: bool) 
         share(lambda counter: _move(rows, index, values, add_to_maps, counter), values.size // _WORTH_A_THREAD)
 
 
-def read_patches(features: list[Tensor], cells: Tensor, side: int) -> Tensor:
-    patches = allocate((*cells.shape, features[0].shape[1], side, side), features[0].dtype, zero=True)
+def read_patches(features: list[Tensor], cells: Tensor) -> Tensor:
+    patches = allocate((*cells.shape, features[0].shape[1], 3, 3), features[0].dtype, zero=True)
     _run([feature.to(patches.dtype) for feature in features], cells, patches, False)
     return patches
 

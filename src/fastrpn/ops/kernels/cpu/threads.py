@@ -1,19 +1,16 @@
-"""Threads and memory for the kernels.
+"""Threads for the kernels.
 
 Numba's own threading layers are avoided: one is unsafe after a fork, the other under concurrent callers.
 """
 
 import ctypes
-import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-from torch import Tensor
 
-_CACHE_LINE = 64
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -66,19 +63,3 @@ def share(work: Callable[[np.ndarray], None], tasks: int) -> None:
             guarded()
     if errors:
         raise errors[0]
-
-
-def allocate(shape: Sequence[int], dtype: torch.dtype = torch.float32, zero: bool = False) -> Tensor:
-    """A tensor aligned to a cache line, in NumPy's memory.
-
-    NumPy asks for huge pages and leaves zeroing to the system, which makes first use several times cheaper.
-    """
-    count = math.prod(shape)
-    raw = (np.zeros if zero else np.empty)((count + 1) * dtype.itemsize + _CACHE_LINE, np.uint8)
-    start = -raw.__array_interface__["data"][0] % _CACHE_LINE
-    return torch.frombuffer(raw[start:].data, dtype=dtype, count=max(1, count))[:count].view(*shape)
-
-
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`tensor.to(dtype)`, into memory from `allocate`."""
-    return tensor if tensor.dtype == dtype else allocate(tensor.shape, dtype).copy_(tensor)

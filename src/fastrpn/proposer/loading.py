@@ -1,0 +1,55 @@
+"""`fastrpn.load`."""
+
+import os
+import pickle
+from pathlib import Path
+
+import torch
+
+from fastrpn.devices import pick_device
+from fastrpn.errors import InputError
+from fastrpn.proposer import foreign
+from fastrpn.proposer.checkpoint import build_checkpoint, read_safetensors
+from fastrpn.proposer.predictor import Proposer
+
+BUNDLED = Path(__file__).with_name("general.safetensors")
+BEST, LAST = "best.safetensors", "last.safetensors"
+
+
+def find_model(model: str | os.PathLike[str] | None) -> Path:
+    """The file that a model argument means: the bundled one, a run folder's best, or itself."""
+    path = BUNDLED if model is None else Path(model)
+    if path.is_dir():
+        path = path / (BEST if (path / BEST).exists() else LAST)
+    if not path.is_file():
+        raise InputError(f"No model at {path}. Give a run folder, a checkpoint, or one of {', '.join(foreign.BUILDERS)}.")
+    return path
+
+
+def _from_file(path: Path) -> Proposer:
+    if path.suffix.lower() == ".safetensors":
+        tensors, header = read_safetensors(path)
+        if header is None:
+            return foreign.from_state_dict(path, tensors)
+        return Proposer.of(build_checkpoint(path, tensors, header).network)
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError, KeyError):
+        raise InputError(
+            f"{path} is damaged, or holds Python objects that could run code when loaded. "
+            "Give a .safetensors checkpoint, or a file written by torch.save(model.state_dict(), ...)."
+        ) from None
+    return foreign.from_state_dict(path, saved)
+
+
+def load(model: str | os.PathLike[str] | None = None, device: str | torch.device | None = None) -> Proposer:
+    """A proposer, ready to call.
+
+    Args:
+        model: a run folder, a checkpoint, a torchvision Faster R-CNN's state dict file, or a torchvision builder's
+            name for its published COCO weights. By default the bundled general-purpose model.
+        device: by default CUDA where there is one.
+    """
+    named = isinstance(model, str) and model in foreign.BUILDERS and not Path(model).exists()
+    proposer = foreign.from_builder(str(model)) if named else _from_file(find_model(model))
+    return proposer.to(pick_device(device)).eval()

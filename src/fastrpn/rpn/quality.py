@@ -1,0 +1,88 @@
+"""An objective that scores a box by how well it fits, rather than by whether an object is there."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fastrpn.ops.boxes import generalized_iou, paired_iou, pick
+from fastrpn.ops.constants import constant
+from fastrpn.ops.grid import AnchorGrid, anchors_at, level_rows
+from fastrpn.ops.matching import NEGATIVE, POSITIVE
+from fastrpn.ops.ranking import smaller, top_k
+from fastrpn.rpn.assignment import Matcher, Matches
+from fastrpn.rpn.coder import BoxCoder
+from fastrpn.rpn.losses import matched_boxes
+from fastrpn.rpn.outputs import HeadOutputs
+from fastrpn.rpn.targets import GroundTruth
+
+
+def quality_losses(
+    logits: Tensor, boxes: Tensor, objects: Tensor, positive: Tensor, used: Tensor, focus: float
+) -> tuple[Tensor, Tensor]:
+    """Quality focal loss toward each positive's IoU with its object, and GIoU loss on the positives, per positive."""
+    unit = constant((0, 0, 1, 1), boxes.dtype, boxes.device)
+    boxes, objects = (torch.where(positive[..., None], some, unit) for some in (boxes, objects))
+    quality = paired_iou(boxes.detach(), objects).to(logits.dtype) * positive
+    entropy = F.binary_cross_entropy_with_logits(logits, quality, reduction="none")
+    if focus:
+        entropy = entropy * (logits.sigmoid() - quality).abs() ** focus
+    count = positive.sum().clamp(min=1)
+    return (entropy * used).sum() / count, (1 - generalized_iou(boxes, objects)).sum() / count
+
+
+def anchors_near(grid: AnchorGrid, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """The anchors [B, K, 9LA] in the 3x3 cells around each box's centre on every level, and how far off they are.
+
+    The distance counts cells, and is infinite for places off the map.
+    """
+    table, per_cell = constant(level_rows(grid.levels), torch.int64, boxes.device), grid.templates.shape[1]
+    sizes, strides = table[:, 1:3].flip(1)[:, None], table[:, 3:].flip(1)[:, None]
+    centre = ((boxes[..., :2] + boxes[..., 2:]).nan_to_num(0, 0, 0) / 2)[:, :, None, None] / strides
+    around = constant(tuple((x, y) for y in (-1, 0, 1) for x in (-1, 0, 1)), torch.int64, boxes.device)
+    cell = torch.minimum(centre.round().clamp(min=0), sizes - 1).long() + around
+    on_map = ((cell >= 0) & (cell < sizes)).all(-1)
+    flat = (table[:, :1] + cell[..., 1] * sizes[..., 0] + cell[..., 0]) * on_map
+    index = flat[..., None] * per_cell + torch.arange(per_cell, device=boxes.device)
+    distance = torch.where(on_map, (cell - centre).abs().sum(-1), torch.inf)
+    return index.flatten(2), distance[..., None].expand_as(index).flatten(2)
+
+
+class QualityObjective:
+    """Each box takes its `anchors_per_box` best anchors, which learn its corners by GIoU and their own IoU as a score.
+
+    A focal loss is nearly all in the positives and the highest-scoring negatives. The dense pass, which has no
+    graph, finds `negatives` of those per image, so the backward pass stays sparse.
+    """
+
+    def __init__(self, anchors_per_box: int = 9, negatives: int = 256, most_positives: int = 1024, box_weight: float = 2.0, dynamic: float = 0.0) -> None:
+        self.anchors_per_box, self.negatives, self.most_positives = anchors_per_box, negatives, most_positives
+        self.box_weight, self.dynamic = box_weight, dynamic
+
+    def match(self, grid: AnchorGrid, truth: GroundTruth, predict=None) -> Matches:
+        index, distance = anchors_near(grid, truth.boxes)
+        anchors = anchors_at(*grid, index)
+        iou = paired_iou(anchors, truth.boxes[:, :, None]).nan_to_num(0)
+        if predict is not None and self.dynamic:
+            iou = iou ** (1 - self.dynamic) * paired_iou(predict(index, anchors), truth.boxes[:, :, None]).nan_to_num(0) ** self.dynamic
+        fit, best = (iou / (1 + 1e-3 * distance)).topk(min(self.anchors_per_box, index.shape[2]))  # ties: the nearest
+        number = torch.arange(index.shape[1], device=index.device)[:, None]
+        # Where boxes compete for an anchor the best fit wins: it leads the key, and the box's number follows.
+        key = torch.where((fit > 0) & (number < truth.counts[:, None, None]), (fit * 2**30).long() * 2**31 + number, -1)
+        background, owner = Matcher().match(grid, truth._replace(counts=torch.zeros_like(truth.counts)))
+        owner = torch.full_like(owner, -1).scatter_reduce(1, index.gather(2, best).flatten(1), key.flatten(1), "amax")
+        return Matches(torch.where(owner >= 0, POSITIVE, background), owner.clamp(min=0) % 2**31)
+
+    def __call__(self, head: HeadOutputs, grid: AnchorGrid, coder: BoxCoder, truth: GroundTruth) -> dict[str, Tensor]:
+        dense = head.everywhere()
+        matches = self.match(grid, truth, lambda index, anchors: coder.decode(pick(dense, index.flatten(1))[..., 1:].view_as(anchors), anchors))
+        anchors = dense.shape[1]
+        room = smaller(smaller(truth.boxes.shape[1] * self.anchors_per_box, self.most_positives), anchors)
+        lots = torch.where(matches.labels == POSITIVE, torch.rand_like(dense[..., 0]), torch.nan)
+        hardness = torch.where(matches.labels == NEGATIVE, dense[..., 0], torch.nan)
+        counts = [room, smaller(self.negatives, anchors)]
+        chosen = top_k(torch.cat([lots, hardness], dim=1), [anchors, anchors], counts, True)
+        index, used = chosen % anchors, chosen >= 0
+        outputs = head.at(index)
+        boxes, objects = coder.decode(outputs[..., 1:], anchors_at(*grid, index)), matched_boxes(index, matches, truth)
+        score_loss, box_loss = quality_losses(outputs[..., 0], boxes, objects, used & (chosen < anchors), used, focus=2)
+        return {"loss_objectness": score_loss, "loss_rpn_box_reg": self.box_weight * box_loss}

@@ -1,0 +1,26 @@
+import pytest
+
+from fastrpn.ops.kernels.cpu import memory
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(memory, "_LARGE", 1000)
+    monkeypatch.setattr(memory, "_spare", type(memory._spare)())
+
+
+def test_a_block_is_reused_only_once_nothing_views_it():
+    first = memory.allocate((40, 40)).fill_(1)
+    address, view = first.data_ptr(), first[3:].detach().numpy()
+    del first
+    second = memory.allocate((40, 40), zero=True)
+    assert second.data_ptr() != address and view.all()
+    del view
+    third = memory.allocate((30, 40), zero=True)
+    assert third.data_ptr() == address and not third.any()
+
+
+def test_changing_sizes_do_not_pile_up():
+    for side in range(40, 90):
+        memory.allocate((side, side))
+    assert len(memory._spare) == 1

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision.ops import box_iou
+
+import fastrpn
+from fastrpn import InputError, Proposals, Proposer
+from fastrpn.proposer.tiling import merge_tiles, tile_windows
+
+
+@pytest.fixture
+def proposer(runs, device):
+    return fastrpn.load(runs / "refined", device)
+
+
+@pytest.fixture
+def sample(shapes):
+    return fastrpn.read_dataset(shapes)["val"][0]
+
+
+def test_every_kind_of_input_gives_the_same(proposer, sample):
+    picture = Image.open(sample.path)
+    array, expected = np.array(picture), proposer(sample.path, top=20)
+    assert box_iou(sample.boxes, expected.boxes).amax(1).min() > 0.6
+    tensor, stranger = torch.from_numpy(array).permute(2, 0, 1), torch.rand(3, 300, 50)
+    found = proposer([str(sample.path), stranger, picture, array, tensor], 20) + proposer(array[None], 20)
+    del found[1]
+    torch.testing.assert_close(found, [expected] * 5, atol=0, rtol=0)
+    torch.testing.assert_close(proposer(tensor / 255, 2), proposer(tensor, 2), atol=1, rtol=0)
+
+
+def test_boxes_are_in_the_upright_originals_pixels(proposer, sample, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.open(sample.path).resize((384, 288)).transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.jpg", exif=exif)
+    assert box_iou(3 * sample.boxes, proposer(tmp_path / "a.jpg", 20).boxes).amax(1).min() > 0.6
+
+
+def test_limits_apply_before_the_count(proposer, sample):
+    boxes, scores = proposer(sample.path, 6, max_overlap=0.2, min_size=12, max_size=40)
+    sides = boxes[:, 2:] - boxes[:, :2]
+    assert len(boxes) == 6 and sides.min() >= 12 and sides.max() <= 40 and box_iou(boxes, boxes).triu(1).max() <= 0.2
+    every = proposer(sample.path, 300)
+    assert torch.equal(proposer(sample.path, min_score=float(every.scores[4])).boxes, every.boxes[:5])
+    assert proposer(sample.path, min_score=1).boxes.shape == (0, 4)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 900)])
+def test_extreme_shapes(proposer, size):
+    boxes, _ = proposer(torch.rand(3, *size))
+    assert len(boxes) and (boxes[:, 2:] <= torch.tensor(size[::-1])).all()
+
+
+@pytest.mark.parametrize("options", [{"top": 0}, {"size": 10**6}, {"tile": 3}, {"max_overlap": 2}])
+def test_bad_options(proposer, sample, options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        proposer(sample.path, **options)
+
+
+def test_tiles_find_what_the_whole_image_is_too_coarse_for(proposer, sample):
+    mosaic = np.tile(np.array(Image.open(sample.path)), (5, 4, 1))
+    shifts = torch.tensor([[128.0 * x, 96.0 * y] * 2 for x in range(4) for y in range(5)])
+    objects = (sample.boxes + shifts[:, None]).flatten(0, 1)
+    tiled, whole = proposer(mosaic, 300, tile=128, size=96), proposer(mosaic, 300)
+    assert (box_iou(objects, tiled.boxes).amax(1) > 0.5).all() and (box_iou(objects, whole.boxes).amax(1) < 0.5).any()
+
+
+def test_objects_across_seams_come_out_whole():
+    objects = torch.tensor([[70.0, 10, 90, 30], [90, 40, 110, 55], [40, 120, 150, 160], [0, 0, 10, 10]])
+    windows, found = tile_windows(175, 175, 100), []
+    assert windows == [(0, 0, 100, 100), (75, 0, 175, 100), (0, 75, 100, 175), (75, 75, 175, 175)]
+    for left, top, *_ in windows:
+        seen = (objects - torch.tensor([left, top] * 2)).clamp(0, 100)
+        seen = seen[(seen[:, 2:] > seen[:, :2]).all(1)]
+        found.append(Proposals(seen, torch.ones(len(seen))))
+    boxes, scores = merge_tiles(found, windows, 100)
+    assert sorted(boxes[scores == 1].tolist()) == sorted(objects.tolist())
