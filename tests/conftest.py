@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,13 @@ torch.backends.cudnn.allow_tf32 = False
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def winograd_on_small_inputs():
+    """Tests use inputs so small that the library's convolution would otherwise take them."""
+    with mock.patch("fastrpn.ops.kernels.cpu.convolution._LEAST_WORK", 0):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -20,19 +20,19 @@ if TYPE_CHECKING:
     from fastrpn.errors import InputError as InputError
     from fastrpn.proposer.loading import load as load
     from fastrpn.proposer.predictor import Proposer as Proposer
-    from fastrpn.rpn.quality import QualityObjective as QualityObjective
-    from fastrpn.rpn.refinement import Refiner as Refiner
-    from fastrpn.training.start import train as train
     from fastrpn.rpn.anchors import AnchorGenerator as AnchorGenerator
     from fastrpn.rpn.assignment import Matcher as Matcher
     from fastrpn.rpn.assignment import Matches as Matches
     from fastrpn.rpn.coder import BoxCoder as BoxCoder
     from fastrpn.rpn.head import RPNHead as RPNHead
     from fastrpn.rpn.network import RegionProposalNetwork as RegionProposalNetwork
+    from fastrpn.rpn.quality import QualityObjective as QualityObjective
+    from fastrpn.rpn.refinement import Refiner as Refiner
     from fastrpn.rpn.sampling import BalancedSampler as BalancedSampler
     from fastrpn.rpn.selection import PaddedProposals as PaddedProposals
     from fastrpn.rpn.selection import Proposals as Proposals
     from fastrpn.rpn.targets import GroundTruth as GroundTruth
+    from fastrpn.training.start import train as train
 
 _SUBPACKAGES = ("classic", "ops")
 _EXPORTS = {

@@ -99,3 +99,34 @@ def test_scripting_asks_for_restore():
     with pytest.raises(RuntimeError, match="restore"):
         torch.jit.script(model)
     assert len(torch.jit.script(fastrpn.restore(model))(sample()[0])[1]) == 2
+
+
+@torch.no_grad()
+def test_other_convolutions_give_the_same_and_are_restored():
+    model, (images, _) = build("fasterrcnn_resnet50_fpn_v2").eval(), sample()
+    kinds, expected = [type(module) for module in model.modules()], model(images)
+    fastrpn.accelerate(model, convolutions=True)
+    assert type(model.backbone.body.layer1[0].conv2) is not torch.nn.Conv2d
+    torch.testing.assert_close(copy.deepcopy(model)(images), expected, atol=1e-2, rtol=0)
+    assert [type(module) for module in fastrpn.restore(model).modules()] == kinds
+
+
+def test_propose_and_rpn_loss_run_the_rpns_hooks():
+    model, (images, targets) = build().eval(), sample()
+    plain = fastrpn.rpn_loss(model, images, targets)
+    model.rpn.register_forward_pre_hook(lambda _, args: (args[0], {k: -v for k, v in args[1].items()}, *args[2:]))
+    assert fastrpn.rpn_loss(model, images, targets)["loss_objectness"] != plain["loss_objectness"]
+    seen = []
+    model.rpn.register_forward_hook(lambda module, inputs, outputs: seen.append(outputs[0][0]))
+    model(images)
+    boxes, scores = fastrpn.propose(model, images)[0]
+    assert_same_boxes([boxes], [seen[0] * 2])
+    assert scores.isfinite().all() and not model.rpn.training
+
+
+@torch.no_grad()
+def test_half_precision_model(device):
+    model, seen = fastrpn.accelerate(build()).eval().to(device).half(), []
+    model.roi_heads.postprocess_detections = lambda logits, deltas, boxes, sizes: seen.extend(boxes) or ([], [], [])
+    model([image.to(device).half() for image in sample()[0]])
+    assert [(len(boxes), boxes.dtype) for boxes in seen] == [(10, torch.float16)] * 2

@@ -50,6 +50,7 @@ CUSTOM = {
     "matcher": lambda r: setattr(r, "proposal_matcher", _utils.SSDMatcher(0.5)),
     "sampler": lambda r: setattr(r, "fg_bg_sampler", lambda ls: ([x == 1 for x in ls], [x == -1 for x in ls])),
     "filter": lambda r: wrap(r, "filter_proposals", lambda out: ([b[::2] for b in out[0]], [s[::2] for s in out[1]])),
+    "no scores": lambda r: wrap(r, "filter_proposals", lambda out: (out[0], None)),
     "assign": lambda r: wrap(r, "assign_targets_to_anchors", lambda out: ([x.abs() for x in out[0]], out[1])),
     "loss": lambda r: wrap(r, "compute_loss", lambda out: (out[0] * 2, out[1] + 1)),
 }
@@ -59,6 +60,8 @@ SETTINGS = {
     "templates": lambda r: r.anchor_generator.cell_anchors[0].mul_(0.37),
     "thresholds": lambda r: vars(r.proposal_matcher).update(high_threshold=0.5, allow_low_quality_matches=False),
     "budget": lambda r: setattr(r, "post_nms_top_n", lambda: 5),
+    "no budget": lambda r: setattr(r, "post_nms_top_n", lambda: None),
+    "own loss module": lambda r: setattr(r, "loss", nn.L1Loss()) or r.loss(torch.ones(1), torch.ones(1)),
     "mode flag": lambda r: setattr(r, "training", False),
     "rpn hook": lambda r: r.register_forward_hook(lambda m, i, o: ([b + 1 for b in o[0]], o[1])),
     "frozen": lambda r: r.head.conv.requires_grad_(False),
@@ -96,6 +99,8 @@ def test_later_changes_take_effect(name):
         (tv.RegionProposalNetwork, "compute_loss", lambda out: out[::-1]),
         (tv.RegionProposalNetwork, "forward", lambda out: ([b[:3] for b in out[0]], out[1])),
         (tv.box_ops, "batched_nms", lambda keep: keep[::3]),
+        (_utils, "encode_boxes", lambda deltas: deltas * 2),
+        (tv, "concat_box_prediction_layers", lambda out: (-out[0], out[1])),
     ],
 )
 def test_process_wide_patches_take_effect(monkeypatch, owner, name, change):

@@ -200,3 +200,16 @@ class TestProposalTargets:
         rois, *rest = classic.ProposalTargetLayer(3, bg_thresh_lo=lowest)(proposals, truth(0), None)
         assert rois.shape == (1, 128, 5) and len(rois[0].unique(dim=0)) == 10
         assert not any(part.any() for part in rest)
+
+
+def test_hooked_proposal_and_target_layers_are_called():
+    rpn, seen = classic.RPN(16, (4, 8)).double(), []
+    inputs = torch.randn(1, 16, 19, 25).double(), torch.tensor([[300, 400, 1.0]]), truth(3).double(), None
+    torch.manual_seed(1)
+    expected = rpn(*inputs)
+    for layer in (rpn.RPN_proposal, rpn.RPN_anchor_target):
+        layer.register_forward_hook(lambda layer, *_: seen.append(layer))
+    torch.manual_seed(1)
+    with pytest.warns(UserWarning, match="RPN_"):
+        torch.testing.assert_close(rpn(*inputs), expected)
+    assert len(seen) == 2

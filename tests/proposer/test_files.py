@@ -35,7 +35,12 @@ def test_unusable_files_are_named(runs, tmp_path):
     safetensors.torch.save_file(tensors, tmp_path / "newer.safetensors", newer)
     torch.save(RunsCode(str(tmp_path / "ran")), tmp_path / "code.pth")
     torch.save({"weight": torch.zeros(1)}, tmp_path / "other.pth")
-    causes = {"cut.safetensors": "cut short", "newer.safetensors": "upgrade", "code.pth": "run code", "other.pth": "neither"}
+    causes = {
+        "cut.safetensors": "cut short",
+        "newer.safetensors": "upgrade",
+        "code.pth": "run code",
+        "other.pth": "neither",
+    }
     for name, cause in {**causes, "absent": "run folder"}.items():
         with pytest.raises(InputError, match=f"{name}.*{cause}"):
             fastrpn.load(tmp_path / name)
@@ -76,7 +81,9 @@ def test_onnx_at_other_sizes_and_batches(runs, recipe, tmp_path):
     # The small levels of each hold fewer anchors than the top-k asks for; the last gives fewer proposals than `top`.
     for sizes in ([[448, 224], [300, 200]], [[97, 131]], [[9, 12]] * 3):
         images, sizes = torch.rand(len(sizes), 3, *sizes[0]), torch.tensor(sizes)
-        boxes, scores, counts = map(torch.from_numpy, session.run(None, {"images": images.numpy(), "sizes": sizes.numpy()}))
+        boxes, scores, counts = map(
+            torch.from_numpy, session.run(None, {"images": images.numpy(), "sizes": sizes.numpy()})
+        )
         eager = with_budget(network, 150)(images, sizes)
         assert torch.equal(counts, eager.counts)
         assert_same_boxes(boxes, eager.boxes)

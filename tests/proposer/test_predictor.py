@@ -5,7 +5,7 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 import fastrpn
-from fastrpn import InputError, Proposals, Proposer
+from fastrpn import InputError, Proposals
 from fastrpn.proposer.tiling import merge_tiles, tile_windows
 
 
@@ -38,7 +38,7 @@ def test_boxes_are_in_the_upright_originals_pixels(proposer, sample, tmp_path):
 
 
 def test_limits_apply_before_the_count(proposer, sample):
-    boxes, scores = proposer(sample.path, 6, max_overlap=0.2, min_size=12, max_size=40)
+    boxes, _ = proposer(sample.path, 6, max_overlap=0.2, min_size=12, max_size=40)
     sides = boxes[:, 2:] - boxes[:, :2]
     assert len(boxes) == 6 and sides.min() >= 12 and sides.max() <= 40 and box_iou(boxes, boxes).triu(1).max() <= 0.2
     every = proposer(sample.path, 300)

@@ -127,7 +127,9 @@ def test_two_processes_one_seeing_only_empty_images(tmp_path):
     data = write_shapes(tmp_path / "data", empty=lambda index: index % 2)  # rank 1 takes the odd ones
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "fastrpn"]
-    subprocess.run([*launch, "train", data, "--out", tmp_path / "run", *quick_arguments(steps=8)], check=True, timeout=240)
+    subprocess.run(
+        [*launch, "train", data, "--out", tmp_path / "run", *quick_arguments(steps=8)], check=True, timeout=240
+    )
     validation, last = fastrpn.read_dataset(data)["val"], log_of(tmp_path / "run")[-1]
     proposer = fastrpn.load(tmp_path / "run/last.safetensors", "cpu")
     alone = average_recall(validation, [proposer(sample.path, 1000) for sample in validation]).to_dict()

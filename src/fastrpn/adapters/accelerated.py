@@ -16,10 +16,23 @@ from fastrpn.rpn.stock import forward_is_patched, warn_custom
 from fastrpn.rpn.targets import Targets
 
 
+class _UnlessRegistered:
+    """A method that gives way to a submodule, parameter or buffer of the same name in the user's RPN."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, rpn: Any, owner: type) -> Any:
+        if rpn is not None and any(self.name in held for held in (rpn._modules, rpn._parameters, rpn._buffers)):
+            return nn.Module.__getattr__(rpn, self.name)
+        return getattr(RPNInterface, self.name).__get__(rpn, owner)
+
+
 class AcceleratedRPN(RPNInterface, RegionProposalNetwork):
     """torchvision's RPN with the engine behind `forward`. It holds no state of its own."""
 
     stock_class: type = RegionProposalNetwork
+    loss, match, propose = map(_UnlessRegistered, ("loss", "match", "propose"))  # type: ignore[assignment]
 
     def _engine(self, images: Images, features: Pyramid, targets: Targets | None) -> Engine:
         return TorchvisionEngine(self, images, features, targets)

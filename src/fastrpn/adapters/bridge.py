@@ -24,7 +24,7 @@ from fastrpn.rpn.losses import SampledObjective, matched_boxes
 from fastrpn.rpn.outputs import ModuleOutputs
 from fastrpn.rpn.sampling import BalancedSampler
 from fastrpn.rpn.selection import PaddedProposals, Selector
-from fastrpn.rpn.stock import is_stock, keeps_box_ops, keeps_methods, warn_custom
+from fastrpn.rpn.stock import is_stock, keeps_functions, keeps_methods, warn_custom
 from fastrpn.rpn.targets import GroundTruth, Targets
 
 
@@ -57,6 +57,11 @@ def _read_grid(generator: Any, images: Images, features: Pyramid) -> AnchorGrid 
     return AnchorGrid(torch.stack(templates), levels)
 
 
+def _count(budget: Any) -> int:
+    """torchvision only slices with a budget, so None and tensors work there."""
+    return 1 << 40 if budget is None else budget if isinstance(budget, int) else int(budget)
+
+
 class TorchvisionEngine(Engine):
     """Each step runs on the engine if every part it replaces is stock, and through the module's methods if not."""
 
@@ -80,7 +85,7 @@ class TorchvisionEngine(Engine):
 
     def _stock_coder(self) -> bool:
         coder = self.rpn.box_coder
-        if stock := is_stock(coder, _utils.BoxCoder):
+        if stock := is_stock(coder, _utils.BoxCoder) and keeps_functions(_utils, "encode_boxes"):
             self.coder = BoxCoder(coder.weights, coder.bbox_xform_clip)
         return stock
 
@@ -89,7 +94,7 @@ class TorchvisionEngine(Engine):
         return self._all_stock(
             {
                 "assign_targets_to_anchors": self._keeps("assign_targets_to_anchors"),
-                "box_similarity": rpn.box_similarity is box_ops.box_iou and keeps_box_ops("box_iou"),
+                "box_similarity": rpn.box_similarity is box_ops.box_iou and keeps_functions(box_ops, "box_iou"),
                 "proposal_matcher": is_stock(rpn.proposal_matcher, _utils.Matcher),
             }
         )
@@ -110,11 +115,13 @@ class TorchvisionEngine(Engine):
 
     def propose(self, image_sizes: Tensor) -> PaddedProposals:
         rpn = self.rpn
-        plain_ops = keeps_box_ops("batched_nms", "nms", "clip_boxes_to_image", "remove_small_boxes")
-        plain_filter = plain_ops and self._keeps("filter_proposals", "_get_top_n_idx")
+        plain_ops = keeps_functions(box_ops, "batched_nms", "nms", "clip_boxes_to_image", "remove_small_boxes")
+        plain_filter = (
+            plain_ops and keeps_functions(_utils, "_topk_min") and self._keeps("filter_proposals", "_get_top_n_idx")
+        )
         if self._all_stock({"box_coder": self._stock_coder(), "filter_proposals": plain_filter}):
-            budgets = rpn.pre_nms_top_n(), rpn.post_nms_top_n()
-            self.selector = Selector(*budgets, rpn.nms_thresh, rpn.score_thresh, rpn.min_size)
+            before, after = (_count(budget) for budget in (rpn.pre_nms_top_n(), rpn.post_nms_top_n()))
+            self.selector = Selector(before, after, rpn.nms_thresh, rpn.score_thresh, rpn.min_size)
             return super().propose(image_sizes)
         outputs = self.head.everywhere()
         decoded = rpn.box_coder.decode(outputs[..., 1:].reshape(-1, 4), self.anchors()).view(len(outputs), -1, 4)
@@ -123,6 +130,8 @@ class TorchvisionEngine(Engine):
         per_level = self.head.level_counts if isinstance(self.head, ModuleOutputs) else per_level
         sizes = [tuple(size) for size in image_sizes.long().tolist()]
         boxes, scores = rpn.filter_proposals(decoded, outputs[..., 0].reshape(-1, 1), sizes, per_level)
+        if scores is None or [len(some) for some in scores] != [len(some) for some in boxes]:  # torchvision drops them
+            scores = [some.new_full((len(some),), torch.nan) for some in boxes]
         counts = torch.tensor([len(some) for some in boxes], device=outputs.device)
         return PaddedProposals(pad_sequence(boxes, batch_first=True), pad_sequence(scores, batch_first=True), counts)
 

@@ -1,6 +1,7 @@
 """`accelerate`, `restore`, and the RPN's outputs on a whole torchvision detector."""
 
 import copy
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -13,10 +14,11 @@ from torchvision.models.detection.transform import resize_boxes
 
 from fastrpn.adapters.accelerated import AcceleratedRPN, accelerated_class
 from fastrpn.adapters.convolutions import WinogradConv2d, speed_up_convolutions
+from fastrpn.adapters.hooks import add_hooks, remove_hooks, resize_regions
 from fastrpn.errors import InputError
 from fastrpn.rpn.interface import RPNInterface
 from fastrpn.rpn.selection import Proposals
-from fastrpn.rpn.stock import warn_custom
+from fastrpn.rpn.stock import forward_is_patched, runs_as_written, warn_custom
 from fastrpn.rpn.targets import Targets
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -41,9 +43,8 @@ def accelerate(model: Model, *, convolutions: bool = False) -> Model:
             if "forward" in vars(module) or type(module).forward is not RegionProposalNetwork.forward:
                 warn_custom(module, "forward (apart from any call of super().forward)")
             module.__class__ = accelerated_class(type(module))
-        elif _is_detector(module) and _before_detector not in module._forward_pre_hooks.values():
-            module.register_forward_pre_hook(_before_detector)
-            _hook_transform(module)
+        elif isinstance(module, GeneralizedRCNN):
+            add_hooks(module)
     if convolutions:
         speed_up_convolutions(model, but=tuple(module for module in modules if isinstance(module, RPNInterface)))
     return model
@@ -55,51 +56,22 @@ def restore(model: Model) -> Model:
         if isinstance(module, AcceleratedRPN):
             module.__class__ = module.stock_class
         elif type(module) is WinogradConv2d:
-            module.__class__ = nn.Conv2d
+            module.__class__ = nn.Conv2d  # type: ignore[assignment]
         vars(module).pop("_fastrpn_warned", None)
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key in [key for key, hook in hooks.items() if hook in (_before_detector, _after_transform)]:
-                del hooks[key]
-                module._forward_hooks_with_kwargs.pop(key, None)
+        remove_hooks(module)
     return model
 
 
-def _is_detector(module: Any) -> bool:
-    return isinstance(module, GeneralizedRCNN) and isinstance(module.transform, nn.Module)
-
-
-def _hook_transform(detector: Any) -> None:
-    if _is_detector(detector) and _after_transform not in detector.transform._forward_hooks.values():
-        detector.transform.register_forward_hook(_after_transform, with_kwargs=True)
-
-
-def _before_detector(detector: Any, args: tuple[Any, ...]) -> None:
-    if not torch.compiler.is_compiling():
-        _hook_transform(detector)  # the transform may have been replaced since
-
-
-def _after_transform(transform: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-    """torchvision's transform resizes only "boxes". Resize the ignore regions that it passed on untouched."""
-    batch, resized = output
-    if resized is not None:
-        images, targets = (*args, *(kwargs[name] for name in ("images", "targets")[len(args) :]))[:2]
-        for image, before, after, size in zip(images, targets, resized, batch.image_sizes, strict=False):
-            regions = after.get("ignore_boxes")
-            if regions is not None and regions is before.get("ignore_boxes") and regions.numel():
-                after["ignore_boxes"] = resize_boxes(regions, image.shape[-2:], size)
-
-
 def _parts(model: nn.Module, images: Sequence[Tensor], targets: Targets | None) -> tuple[Any, Any, Any, Any]:
-    """A detector's RPN, accelerated, and its three inputs."""
+    """An accelerated view of a detector's RPN, and its three inputs."""
     detector = next((module for module in model.modules() if isinstance(module, GeneralizedRCNN)), None)
     if detector is None:
         raise InputError(f"{type(model).__name__} is no torchvision detector. A bare RPN has propose and loss methods.")
-    rpn = detector.rpn
+    rpn = copy.copy(detector.rpn)  # shares every part and hook, and leaves the caller's model as it is
     if not isinstance(rpn, RPNInterface):
-        rpn = copy.copy(rpn)  # shares every part, and leaves the caller's model as it is
         rpn.__class__ = accelerated_class(type(rpn))
     output = detector.transform(images, targets)
-    _after_transform(detector.transform, (images, targets), {}, output)
+    resize_regions(detector.transform, (images, targets), {}, output)
     return rpn, output[0], detector.backbone(output[0].tensors), output[1]
 
 
@@ -115,12 +87,30 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
             module.training = mode
 
 
+def _scored_by_calling(rpn: Any, *inputs: Any) -> list[Proposals]:
+    """Call the RPN as the detector would, hooks and overrides included, and note the scores that `forward` drops."""
+    found: list[Proposals] = []
+
+    def noting(*args: Any) -> Any:
+        result = RPNInterface._run(rpn, *args)
+        found[:] = result[0]
+        return result
+
+    rpn._run = noting
+    boxes = rpn(*inputs)[0]
+    del rpn._run
+    if len(boxes) == len(found) and all(torch.equal(a, b.boxes[: len(a)]) for a, b in zip(boxes, found, strict=True)):
+        return [Proposals(some, whole.scores[: len(some)]) for some, whole in zip(boxes, found, strict=True)]
+    warnings.warn("fastrpn: a customised forward made these boxes, so their scores are unknown (NaN).", stacklevel=4)
+    return [Proposals(some, some.new_full((len(some),), torch.nan)) for some in boxes]
+
+
 @torch.no_grad()
 def propose(model: nn.Module, images: Sequence[Tensor]) -> list[Proposals]:
     """A detector's proposals and scores in the images' own pixels, as in eval mode. Its mode is left as it was."""
     with _evaluating(model):
         rpn, batch, features, _ = _parts(model, images, None)
-        found = rpn.propose(batch, features)
+        found = _scored_by_calling(rpn, batch, features)
     return [
         Proposals(resize_boxes(boxes, size, image.shape[-2:]), scores)
         for (boxes, scores), size, image in zip(found, batch.image_sizes, images, strict=True)
@@ -133,4 +123,7 @@ def rpn_loss(model: nn.Module, images: Sequence[Tensor], targets: Targets) -> di
         raise InputError(f"There are {len(images)} image(s) but {len(targets)} target(s).")
     targets = [{**t, "boxes": t["boxes"].view(0, 4)} if not t["boxes"].numel() else t for t in targets]
     rpn, *inputs = _parts(model, images, targets)
-    return rpn.loss(*inputs)
+    if runs_as_written(rpn, AcceleratedRPN) and not forward_is_patched():
+        return RPNInterface.loss(rpn, *inputs)
+    rpn.training = True  # of the view alone, so that its own `forward` returns the losses
+    return rpn(*inputs)[1]

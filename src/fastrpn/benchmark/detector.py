@@ -13,7 +13,7 @@ from fastrpn.benchmark.rpn import inference, random_boxes, step
 from fastrpn.benchmark.timing import Case, Setup
 
 
-def _untrained(name: str, images: list[torch.Tensor], setup: Setup) -> Any:
+def untrained_detector(name: str, images: list[torch.Tensor], setup: Setup) -> Any:
     """A detector whose batch norm has seen the images once, so that its activations have a realistic scale."""
     sides = {"min_size": min(setup.height, setup.width), "max_size": max(setup.height, setup.width)}
     model = getattr(detection, name)(weights=None, weights_backbone=None, **sides).to(setup.device)
@@ -34,8 +34,10 @@ def detector_cases(setup: Setup) -> Iterator[Case]:
     labels = torch.ones(10, dtype=torch.int64, device=setup.device)
     targets = [{"boxes": random_boxes(10, setup), "labels": labels} for _ in images]
     for name in ("fasterrcnn_resnet50_fpn", "fasterrcnn_resnet50_fpn_v2"):
-        stock = _untrained(name, images, setup)
+        stock = untrained_detector(name, images, setup)
         fast, peer = accelerate(copy.deepcopy(stock)), inference(setup, stock, images)
         yield Case(f"`{name}`, inference", peer, inference(setup, fast, images))
+        fastest = accelerate(copy.deepcopy(stock), convolutions=True)
+        yield Case(f"`{name}`, with `convolutions`", peer, inference(setup, fastest, images))
         steps = [step(setup, partial(_losses, model.train(), images, targets), model) for model in (stock, fast)]
         yield Case(f"`{name}`, training step", steps[0], steps[1])

@@ -4,11 +4,13 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fastrpn.classic.anchor_targets import AnchorTargetLayer, ClassicObjective
 from fastrpn.classic.anchors import RATIOS, SCALES
-from fastrpn.classic.functions import CODER
+from fastrpn.classic.functions import CODER, smooth_l1_loss
 from fastrpn.classic.proposals import ProposalLayer
 from fastrpn.classic.truth import read_truth
 from fastrpn.rpn.checks import checked_losses
@@ -16,7 +18,7 @@ from fastrpn.rpn.engine import check_head
 from fastrpn.rpn.head import check_anchor_count, plain_layer
 from fastrpn.rpn.inputs import Pyramid
 from fastrpn.rpn.outputs import ConvOutputs, HeadOutputs, Layer, ModuleOutputs
-from fastrpn.rpn.stock import warn_custom
+from fastrpn.rpn.stock import runs_as_written, warn_custom
 
 HIDDEN = 512
 
@@ -25,6 +27,12 @@ def _log_odds(classes: Tensor, dim: int = 0) -> Tensor:
     """A two-way softmax is the sigmoid of foreground minus background. Both halves keep their own gradients."""
     background, foreground = classes.chunk(2, dim)
     return foreground - background
+
+
+def _as_maps(outputs: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Outputs [B, N, 5] as class scores [B, 2A, H, W], the background's zero, and deltas [B, 4A, H, W]."""
+    maps = outputs.view(len(like), *like.shape[2:], -1, 5).permute(0, 3, 4, 1, 2)
+    return torch.cat([torch.zeros_like(maps[:, :, 0]), maps[:, :, 0]], 1).contiguous(), maps[:, :, 1:].flatten(1, 2)
 
 
 class RPN(nn.Module):
@@ -72,17 +80,42 @@ class RPN(nn.Module):
             return ModuleOutputs(self._call_layers, features)
         return ConvOutputs(features, [hidden], Layer(_log_odds(classes.weight), _log_odds(classes.bias)), deltas)
 
+    def _propose(self, head: HeadOutputs, base_feat: Tensor, im_info: Tensor) -> Tensor:
+        layer, mode = self.RPN_proposal, "TRAIN" if self.training else "TEST"
+        if runs_as_written(layer, ProposalLayer):
+            grid = layer.grid(base_feat, im_info)
+            check_head(head, grid)
+            return layer.select(grid, head.everywhere(), im_info, mode)
+        warn_custom(self, "RPN_proposal")
+        scores, deltas = _as_maps(head.everywhere(), base_feat)
+        return layer((scores.unflatten(1, (2, -1)).softmax(1).flatten(1, 2), deltas, im_info, mode))
+
+    def _losses(
+        self, head: HeadOutputs, base_feat: Tensor, im_info: Tensor, gt_boxes: Tensor | None, num_boxes: Tensor | None
+    ) -> dict[str, Tensor]:
+        layer = self.RPN_anchor_target
+        if runs_as_written(layer, AnchorTargetLayer):
+            grid, truth = layer.grid(base_feat, im_info), read_truth(gt_boxes, len(base_feat), base_feat.device)
+            check_head(head, grid)
+            return ClassicObjective(layer, im_info)(head, grid, CODER, truth)
+        warn_custom(self, "RPN_anchor_target")
+        scores, deltas = _as_maps(head.attached(), base_feat)
+        labels, *weighted = layer((scores.detach(), gt_boxes, im_info, num_boxes))
+        entropy = F.cross_entropy(
+            scores.view(len(scores), 2, -1), labels.flatten(1).long(), ignore_index=-1, reduction="sum"
+        )
+        box_loss = smooth_l1_loss(deltas, weighted[0], weighted[1], weighted[2], sigma=3, dim=(1, 2, 3))
+        return {"class": entropy / (labels >= 0).sum().clamp(min=1), "box": box_loss}
+
     def forward(
         self, base_feat: Tensor, im_info: Tensor, gt_boxes: Tensor | None = None, num_boxes: Tensor | None = None
     ) -> tuple[Tensor, Tensor | int, Tensor | int]:
         """Rois [B, post_nms, 5], the class loss and the box loss. In eval mode both losses are 0."""
-        grid, head = self.RPN_proposal.grid(base_feat, im_info), self._head(Pyramid([base_feat]))
-        check_head(head, grid)
-        rois = self.RPN_proposal.select(grid, head.everywhere(), im_info, "TRAIN" if self.training else "TEST")
+        head = self._head(Pyramid([base_feat]))
+        rois = self._propose(head, base_feat, im_info)
         self.rpn_loss_cls = self.rpn_loss_box = 0
         if self.training:
-            truth = read_truth(gt_boxes, len(base_feat), base_feat.device)
-            losses = ClassicObjective(self.RPN_anchor_target, im_info)(head, grid, CODER, truth)
+            losses = self._losses(head, base_feat, im_info, gt_boxes, num_boxes)
             self.rpn_loss_cls, self.rpn_loss_box = checked_losses(losses, None, True, head.everywhere()).values()
         return rois, self.rpn_loss_cls, self.rpn_loss_box
 

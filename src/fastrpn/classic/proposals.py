@@ -1,7 +1,8 @@
 """The proposal layer."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,15 +15,15 @@ from fastrpn.ops.grid import AnchorGrid
 from fastrpn.rpn.outputs import flatten_levels
 from fastrpn.rpn.selection import Selector
 
-Value = TypeVar("Value")
 MODES = ("TRAIN", "TEST")
 
 
-def _per_mode(name: str, given: Value | Mapping[str, Value] | None, train: Value, test: Value) -> dict[str, Any]:
+def _per_mode(name: str, given: float | Mapping[str, float] | None, train: float, test: float) -> dict[str, Any]:
     chosen = {} if given is None else given if isinstance(given, Mapping) else dict.fromkeys(MODES, given)
-    if not all(mode in MODES and isinstance(value, int | float) and value >= 0 for mode, value in chosen.items()):
-        raise InputError(f'{name} must be a number from 0, or a dict of them under "TRAIN" and "TEST"; got {given!r}.')
-    return {"TRAIN": train, "TEST": test, **chosen}
+    kind, word = (Integral, "count") if isinstance(train, int) else (Real, "number")
+    if not all(mode in MODES and isinstance(value, kind) and value >= 0 for mode, value in chosen.items()):
+        raise InputError(f'{name} must be a {word} from 0, or a dict of them under "TRAIN" and "TEST"; got {given!r}.')
+    return {"TRAIN": train, "TEST": test} | {mode: type(train)(value) for mode, value in chosen.items()}
 
 
 class ProposalLayer(AnchoredLayer):

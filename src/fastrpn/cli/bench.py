@@ -14,6 +14,8 @@ _SUITES = {
     "nms": "rpn",
     "classic": "classic",
     "detector": "detector",
+    "proposer": "proposer",
+    "bundled": "proposer",
 }
 
 

@@ -12,13 +12,17 @@ Item = TypeVar("Item")
 Data = Annotated[Path, typer.Argument(help="A data set's folder, annotation file or YAML file.", show_default=False)]
 Model = Annotated[
     str | None,
-    typer.Option(help="A run folder, a checkpoint, a torchvision state dict or builder name. By default the bundled model."),
+    typer.Option(
+        help="A run folder, a checkpoint, a torchvision state dict or builder name. By default the bundled model."
+    ),
 ]
 Size = Annotated[int | None, typer.Option(help="The longer side after resizing. By default the model's own.")]
 Tile = Annotated[int | None, typer.Option(min=0, help="Work in overlapping tiles of this many pixels; 0 for none.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, mps... By default CUDA where there is one.")]
 Format = Annotated[str | None, typer.Option("--format", help="coco, voc or yolo, for a folder that holds several.")]
-VocOrigin = Annotated[int | None, typer.Option(help="The first pixel's number in VOC files, 0 or 1. By default inferred.")]
+VocOrigin = Annotated[
+    int | None, typer.Option(help="The first pixel's number in VOC files, 0 or 1. By default inferred.")
+]
 Levels = Annotated[str, typer.Option(help="fpn (strides 4 to 64), fpn8 (8 to 64) or single (16, the classic design).")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Report = Annotated[Path | None, typer.Option(help="Write a self-contained HTML page.")]
@@ -55,10 +59,16 @@ def progress_bar(hidden: bool = False) -> Any:
     from rich import progress
     from rich.console import Console
 
-    columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn(), progress.MofNCompleteColumn()
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+    )
     times = progress.TimeRemainingColumn(), progress.TextColumn("left")
     shown = sys.stderr.isatty() and not hidden
-    return progress.Progress(*columns, *times, console=Console(stderr=True), transient=True, disable=not shown, redirect_stdout=False)
+    return progress.Progress(
+        *columns, *times, console=Console(stderr=True), transient=True, disable=not shown, redirect_stdout=False
+    )
 
 
 def tracked(items: Sequence[Item], label: str, hidden: bool = False) -> Iterator[Item]:

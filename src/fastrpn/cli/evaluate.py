@@ -7,7 +7,22 @@ from typing import Annotated, Any
 
 import typer
 
-from fastrpn.cli.common import AsJson, Data, Device, Format, Model, Report, Size, Tile, VocOrigin, note, percent, say, table, tracked
+from fastrpn.cli.common import (
+    AsJson,
+    Data,
+    Device,
+    Format,
+    Model,
+    Report,
+    Size,
+    Tile,
+    VocOrigin,
+    note,
+    percent,
+    say,
+    table,
+    tracked,
+)
 from fastrpn.errors import InputError
 
 _BUDGETS = (10, 100, 300, 1000)
@@ -52,11 +67,19 @@ def evaluate(
     if as_json:
         typer.echo(json.dumps({"split": name, **scores, "notes": notes}, indent=2))
     else:
-        rows = [(size, *(percent(recall.at(n, size)) for n in _BUDGETS)) for size in ("all", "small", "medium", "large")]
+        rows = [
+            (size, *(percent(recall.at(n, size)) for n in _BUDGETS)) for size in ("all", "small", "medium", "large")
+        ]
         rows.append(("all, IoU 0.5", *(percent(recall.at(n, iou=0.5)) for n in _BUDGETS)))
-        say(f"{name}: {scores['images']} images, {scores['objects']} objects", table(("objects", *(f"AR@{n}" for n in _BUDGETS)), rows), *notes)
+        say(
+            f"{name}: {scores['images']} images, {scores['objects']} objects",
+            table(("objects", *(f"AR@{n}" for n in _BUDGETS)), rows),
+            *notes,
+        )
     if report is not None:
         from fastrpn.training.report import write_eval_report
 
-        write_eval_report(report, samples, recall, f"{results or model or 'The bundled model'} on {data} ({name})", notes)
+        write_eval_report(
+            report, samples, recall, f"{results or model or 'The bundled model'} on {data} ({name})", notes
+        )
         note(f"Wrote {report}.")

@@ -9,7 +9,9 @@ from fastrpn.cli.common import Model, note
 
 
 def export(
-    out: Annotated[Path, typer.Option(help="FILE.onnx, or FILE.safetensors for a half-size checkpoint.", show_default=False)],
+    out: Annotated[
+        Path, typer.Option(help="FILE.onnx, or FILE.safetensors for a half-size checkpoint.", show_default=False)
+    ],
     model: Model = None,
     top: Annotated[int, typer.Option(min=1, help="Proposals per image in the ONNX model.")] = 100,
 ) -> None:

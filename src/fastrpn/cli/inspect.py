@@ -13,7 +13,9 @@ _PROBLEMS_SHOWN = 20
 
 
 def _numbers(values: Any) -> str:
-    return " ".join("/".join(f"{n:g}" for n in value) if isinstance(value, list | tuple) else f"{value:g}" for value in values)
+    return " ".join(
+        "/".join(f"{n:g}" for n in value) if isinstance(value, list | tuple) else f"{value:g}" for value in values
+    )
 
 
 def _describe(found: dict[str, Any]) -> Iterator[str]:
@@ -22,12 +24,21 @@ def _describe(found: dict[str, Any]) -> Iterator[str]:
     yield table(("split", *(column.replace("_", " ") for column in columns)), rows)
     if sizes := found["box_sizes"]:
         ranks = ("min", "p5", "median", "p95", "max")
-        spreads = {"image side": "image_side", f"box side at size {found['size']}": "resized_side", "box height / width": "ratio"}
-        yield "\n" + table(("", *ranks), [(label, *(f"{sizes[key][rank]:g}" for rank in ranks)) for label, key in spreads.items()])
+        spreads = {
+            "image side": "image_side",
+            f"box side at size {found['size']}": "resized_side",
+            "box height / width": "ratio",
+        }
+        yield "\n" + table(
+            ("", *ranks), [(label, *(f"{sizes[key][rank]:g}" for rank in ranks)) for label, key in spreads.items()]
+        )
         yield f"{sizes['small']} small, {sizes['medium']} medium and {sizes['large']} large objects."
     if anchors := found["anchors"]:
         sets = [(name, anchors[name]) for name in ("standard", "fitted")]
-        rows = [(name, _numbers(s["sizes"]), _numbers(s["ratios"]), f"{percent(s['coverage'])}%", f"{s['mean_iou']:.2f}") for name, s in sets]
+        rows = [
+            (name, _numbers(s["sizes"]), _numbers(s["ratios"]), f"{percent(s['coverage'])}%", f"{s['mean_iou']:.2f}")
+            for name, s in sets
+        ]
         yield "\n" + table(("anchors", "sizes", "ratios", "boxes covered", "mean best IoU"), rows)
     if problems := found["problems"]:
         yield "\nProblems:"

@@ -12,9 +12,13 @@ _ROWS = 10
 
 
 def propose(
-    inputs: Annotated[list[Path], typer.Argument(help="Images and folders; with --split, one data set.", show_default=False)],
+    inputs: Annotated[
+        list[Path], typer.Argument(help="Images and folders; with --split, one data set.", show_default=False)
+    ],
     model: Model = None,
-    top: Annotated[int | None, typer.Option(min=1, help=f"Proposals per image: 100 in files, {_ROWS} in the table.")] = None,
+    top: Annotated[
+        int | None, typer.Option(min=1, help=f"Proposals per image: 100 in files, {_ROWS} in the table.")
+    ] = None,
     size: Size = None,
     tile: Tile = None,
     split: Annotated[str | None, typer.Option(help="Read the input as a data set: train, val, test or all.")] = None,
@@ -24,7 +28,9 @@ def propose(
     yolo: Annotated[Path | None, typer.Option(help="Write YOLO labels into this folder.")] = None,
     detectron2: Annotated[Path | None, typer.Option(help="Write detectron2's precomputed-proposal file.")] = None,
     min_score: Annotated[float, typer.Option(min=0, max=1, help="Drop boxes that score less.")] = 0.0,
-    max_overlap: Annotated[float | None, typer.Option(min=0, max=1, help="Drop boxes with more IoU with a better one.")] = None,
+    max_overlap: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Drop boxes with more IoU with a better one.")
+    ] = None,
     min_size: Annotated[float, typer.Option(min=0, help="Drop boxes with a shorter side, in pixels.")] = 0.0,
     max_size: Annotated[float | None, typer.Option(min=0, help="Drop boxes with a longer side, in pixels.")] = None,
     device: Device = None,
@@ -34,7 +40,9 @@ def propose(
     from fastrpn.data import open_writers, read_dataset, scoring_split
     from fastrpn.images import find_images, load_image
     from fastrpn.proposer.loading import load
+    from fastrpn.proposer.predictor import check_sizes
 
+    check_sizes(size, tile)
     dataset, images = None, list[Any]()
     if split is None:
         paths = images = find_images(inputs)
@@ -51,17 +59,19 @@ def propose(
     proposer, failures, printed = load(model, device), 0, not (out or yolo or detectron2)
     limits = {"min_score": min_score, "max_overlap": max_overlap, "min_size": min_size, "max_size": max_size}
     drawn = draw_top or top or 20
-    with open_writers(images, coco=out, detectron2=detectron2, yolo=yolo, draw=draw, draw_top=drawn, dataset=dataset) as write:
+    with open_writers(
+        images, coco=out, detectron2=detectron2, yolo=yolo, draw=draw, draw_top=drawn, dataset=dataset
+    ) as write:
         for index, path in enumerate(tracked(paths, "Proposing", hidden=printed)):
             try:
                 pixels = load_image(path)
+                proposals = proposer(pixels, top or max(100, drawn), size=size, tile=tile, **limits)
             except InputError as error:
-                note(f"fastrpn: {error}")
+                note(f"fastrpn: {error}" if path.name in str(error) else f"fastrpn: {path}: {error}")
                 failures += 1
                 if failures == len(paths):  # leave earlier output as it is
                     raise typer.Exit(1) from None
                 continue
-            proposals = proposer(pixels, top or max(100, drawn), size=size, tile=tile, **limits)
             write(index, proposals, pixels)
             if printed:
                 best = list(zip(proposals.scores.tolist(), proposals.boxes.tolist(), strict=True))[: top or _ROWS]
@@ -70,7 +80,7 @@ def propose(
     if written := [str(place) for place in (out, yolo, detectron2, draw) if place]:
         note(f"Wrote {len(paths) - failures} image(s) to {', '.join(written)}.")
     if failures:
-        note(f"{failures} of {len(paths)} images could not be read.")
+        note(f"{failures} of {len(paths)} images could not be used.")
         raise typer.Exit(1)
 
 

@@ -17,7 +17,8 @@ class _Terminal:
     """A progress bar, or in a log file, a line every half minute."""
 
     def __init__(self, bar: Any) -> None:
-        self.bar, self.task, self.said, self.loss = bar, None, time.monotonic(), None
+        self.bar, self.task, self.said = bar, None, time.monotonic()
+        self.loss: float | None = None
 
     def note(self, text: str) -> None:
         self.bar.stop()
@@ -43,11 +44,16 @@ class _Terminal:
 
 def train(
     context: typer.Context,
-    data: Annotated[list[Path], typer.Argument(help="One or more data sets: folders, annotation files or YAML files.", show_default=False)],
+    data: Annotated[
+        list[Path],
+        typer.Argument(help="One or more data sets: folders, annotation files or YAML files.", show_default=False),
+    ],
     out: Annotated[Path, typer.Option(help="The run's folder, for checkpoints and the log.", show_default=False)],
     recipe: Annotated[str, typer.Option(help="refined, or paper for the standard RPN.")] = Settings.recipe,
     backbone: Annotated[str, typer.Option(help="Any timm model.")] = Settings.backbone,
-    size: Annotated[int, typer.Option(help="The longer side of an image, or a tile's side, after resizing.")] = Settings.size,
+    size: Annotated[
+        int, typer.Option(help="The longer side of an image, or a tile's side, after resizing.")
+    ] = Settings.size,
     tile: Tile = None,
     steps: int = Settings.steps,
     batch: Annotated[int, typer.Option(help="Images per step and process.")] = Settings.batch,
@@ -56,12 +62,16 @@ def train(
     augment: Annotated[str, typer.Option(help="none, light or strong.")] = Settings.augment,
     levels: Levels = Settings.levels,
     channels: Annotated[int, typer.Option(help="The width of the pyramid and the head.")] = Settings.channels,
-    anchors: Annotated[str, typer.Option(help="standard, fitted, or auto: fitted where standard ones cover poorly.")] = Settings.anchors,
+    anchors: Annotated[
+        str, typer.Option(help="standard, fitted, or auto: fitted where standard ones cover poorly.")
+    ] = Settings.anchors,
     pretrained: Annotated[bool, typer.Option(help="Start from timm's pretrained weights.")] = Settings.pretrained,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out, with its own settings.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in --out.")] = False,
     device: Device = None,
-    workers: Annotated[int | None, typer.Option(min=0, help="Processes that prepare batches. By default none on a CPU.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=0, help="Processes that prepare batches. By default none on a CPU.")
+    ] = None,
     data_format: Format = None,
     voc_origin: VocOrigin = None,
 ) -> None:
@@ -72,9 +82,19 @@ def train(
     from fastrpn.training import start
 
     reporter: Any = _Terminal(progress_bar())
-    reading = {"format": data_format, "voc_origin": voc_origin}
+    reading: dict[str, Any] = {"format": data_format, "voc_origin": voc_origin}
     try:
-        start.train(data, out, resume=resume, overwrite=overwrite, device=device, workers=workers, reporter=reporter, **reading, **given)
+        start.train(
+            data,
+            out,
+            resume=resume,
+            overwrite=overwrite,
+            device=device,
+            workers=workers,
+            reporter=reporter,
+            **reading,
+            **given,
+        )
     except KeyboardInterrupt:
         reporter.note("Interrupted. Run the same command with --resume to continue.")
         raise typer.Exit(130) from None

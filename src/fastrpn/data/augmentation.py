@@ -82,13 +82,17 @@ def colour_change(strength: float, rng: np.random.Generator) -> Tensor:
 
 
 def recolour(images: Tensor, changes: Tensor) -> Tensor:
-    """uint8 images [B, H, W, 3] as float32 [B, 3, H, W], each under its `colour_change`. Cheap on the model's device."""
+    """uint8 images [B, H, W, 3] as float32 [B, 3, H, W], each under its `colour_change`, on their device."""
     pixels = torch.baddbmm(changes[:, None, :, 3], images.flatten(1, 2).float(), changes[..., :3].mT / 255)
     return pixels.clamp_(0, 1).view(images.shape).permute(0, 3, 1, 2)
 
 
 def make_view(
-    first: Source, another: Callable[[], Source], canvas: Sequence[int], settings: Augmentation, rng: np.random.Generator
+    first: Source,
+    another: Callable[[], Source],
+    canvas: Sequence[int],
+    settings: Augmentation,
+    rng: np.random.Generator,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """An image [H, W, 3] in uint8 of the canvas's size, and its target."""
     height, width = canvas

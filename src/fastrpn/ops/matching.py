@@ -42,11 +42,15 @@ def _in_chunks(measure: Callable[[Tensor], Tensor], boxes: Tensor, anchors: Tens
     return (measure(some[..., None, :]) for some in boxes.split(max(1, _CHUNK // anchors.shape[-2]), dim=-2))
 
 
+def mostly_inside(boxes: Tensor, regions: Tensor) -> Tensor:
+    """For boxes and regions whose leading dimensions broadcast."""
+    return intersection(boxes, regions) > IGNORE_COVER * box_area(boxes)
+
+
 def spare_ignored(labels: Tensor, anchors: Tensor, regions: Tensor) -> Tensor:
     """Relabel as ignored the negatives among anchors [N, 4] that lie mostly inside one of the regions [..., R, 4]."""
     if regions.shape[-2]:
-        enough = IGNORE_COVER * box_area(anchors)
-        for covered in _in_chunks(lambda some: intersection(some, anchors) > enough, regions, anchors):
+        for covered in _in_chunks(lambda some: mostly_inside(anchors, some), regions, anchors):
             labels = labels.masked_fill(covered.any(dim=-2) & (labels == NEGATIVE), IGNORED)
     return labels
 

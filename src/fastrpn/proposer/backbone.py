@@ -1,6 +1,7 @@
 """Any timm model as a source of feature maps at chosen strides."""
 
 import difflib
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,7 +16,7 @@ from fastrpn.errors import InputError
 
 DEEPEST_STRIDE = 32
 # What timm's families need to accept any image size. Checkpoints store the key.
-SIZE_OPTIONS: Mapping[str, Mapping[str, bool]] = {
+SIZE_OPTIONS: Mapping[str, Mapping[str, Any]] = {
     "none": {},
     "dynamic": {"dynamic_img_size": True, "dynamic_img_pad": True},
     "loose": {"strict_img_size": False},
@@ -47,7 +48,8 @@ class Backbone(nn.Module):
         _check_name(name)
         options = {"features_only": True, **SIZE_OPTIONS[size_option]}
         self.body: Any = timm.create_model(name, **options)
-        reductions = self.body.feature_info.reduction()
+        info: Any = self.body.feature_info
+        reductions = info.reduction()
         if reductions[-1] > max(strides) >= reductions[0] and len(set(reductions)) == len(reductions):
             options["out_indices"] = tuple(at for at, reduction in enumerate(reductions) if reduction <= max(strides))
         if pretrained or "out_indices" in options:
@@ -62,6 +64,9 @@ class Backbone(nn.Module):
 
     @staticmethod
     def _create(name: str, pretrained: bool, options: Mapping[str, Any]) -> nn.Module:
+        # Cutting off the classifier leaves its weights unused, which timm would warn about.
+        logger = logging.getLogger("timm.models._builder")
+        logger.addFilter(quiet := lambda record: not record.getMessage().startswith("Unexpected keys"))
         try:
             return timm.create_model(name, pretrained=pretrained, **options)
         except Exception as error:  # the hub's clients raise many kinds
@@ -69,6 +74,8 @@ class Backbone(nn.Module):
                 f"Could not get pretrained weights for {name}: {str(error).splitlines()[0]} "
                 "Check the connection, or train from scratch with --no-pretrained."
             ) from error
+        finally:
+            logger.removeFilter(quiet)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         outputs, maps = self.body(images), []

@@ -25,13 +25,19 @@ class Checkpoint(NamedTuple):
 
 
 def save_checkpoint(
-    path: Path, network: ProposalNetwork, record: Mapping[str, Any], extra: Mapping[str, Tensor] | None = None, half: bool = False
+    path: Path,
+    network: ProposalNetwork,
+    record: Mapping[str, Any],
+    extra: Mapping[str, Tensor] | None = None,
+    half: bool = False,
 ) -> None:
     """Write atomically. With `half`, matrices and filters are stored in float16."""
     tensors = {_WEIGHTS + name: value for name, value in network.state_dict().items()} | dict(extra or {})
     tensors = {name: value.detach().cpu().contiguous().clone() for name, value in tensors.items()}
     if half:
-        tensors |= {name: value.half() for name, value in tensors.items() if name.endswith("weight") and value.dim() > 1}
+        tensors |= {
+            name: value.half() for name, value in tensors.items() if name.endswith("weight") and value.dim() > 1
+        }
     header = {"version": FORMAT_VERSION, "architecture": asdict(network.architecture), "record": record}
     with atomic_write(path) as file:
         file.write(safetensors.torch.save(tensors, {_KEY: json.dumps(header)}))

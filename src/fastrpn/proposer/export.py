@@ -15,7 +15,9 @@ from fastrpn.proposer.network import ProposalNetwork
 from fastrpn.proposer.predictor import with_budget
 
 
-def export_onnx(network: ProposalNetwork, path: Path, top: int = 100, example: tuple[int, int, int] = (2, 256, 320)) -> None:
+def export_onnx(
+    network: ProposalNetwork, path: Path, top: int = 100, example: tuple[int, int, int] = (2, 256, 320)
+) -> None:
     """Write a network on the CPU with free batch, height and width. `example` is the B, H and W to trace at."""
     if importlib.util.find_spec("onnxscript") is None:
         raise InputError("ONNX export needs fastrpn's onnx extra: pip install onnx onnxscript onnxruntime")

@@ -1,5 +1,6 @@
 """Proposers from torchvision's detectors: a builder's name for its published weights, or a state dict."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -48,7 +49,9 @@ def from_builder(name: str) -> Proposer:
     try:
         detector = get_model(name, weights="DEFAULT")
     except OSError as error:
-        raise InputError(f"Could not download the weights of {name} ({error}). Give a saved state dict instead.") from None
+        raise InputError(
+            f"Could not download the weights of {name} ({error}). Give a saved state dict instead."
+        ) from None
     return DetectorProposer(DetectorNetwork(detector))
 
 
@@ -72,12 +75,16 @@ def from_state_dict(path: Path, saved: Any) -> Proposer:
     for key in ("model", "state_dict", "model_state_dict"):
         saved = saved[key] if isinstance(saved, Mapping) and isinstance(saved.get(key), Mapping) else saved
     named = saved.items() if isinstance(saved, Mapping) else ()
-    state = {key.removeprefix("module.").removeprefix("model."): value for key, value in named if isinstance(value, Tensor)}
+    state = {
+        re.sub(r"^((module|model|_orig_mod)\.)+", "", key): value for key, value in named if isinstance(value, Tensor)
+    }
     state = {key: value for key, value in state.items() if key.startswith(_PARTS)}
     for build in _known_detectors() if "rpn.head.cls_logits.weight" in state else ():
         with torch.device("meta"):
             expected = build().state_dict()
-        same_norm = any(".fpn." in key and "running" in key for key in expected) == any(".fpn." in key and "running" in key for key in state)
+        same_norm = any(".fpn." in key and "running" in key for key in expected) == any(
+            ".fpn." in key and "running" in key for key in state
+        )
         if same_norm and _shapes(expected, "backbone.body.") == _shapes(state, "backbone.body."):
             with torch.random.fork_rng(devices=[]):
                 network = DetectorNetwork(build())

@@ -1,7 +1,7 @@
 """`fastrpn.load`."""
 
+import argparse
 import os
-import pickle
 from pathlib import Path
 
 import torch
@@ -22,7 +22,9 @@ def find_model(model: str | os.PathLike[str] | None) -> Path:
     if path.is_dir():
         path = path / (BEST if (path / BEST).exists() else LAST)
     if not path.is_file():
-        raise InputError(f"No model at {path}. Give a run folder, a checkpoint, or one of {', '.join(foreign.BUILDERS)}.")
+        raise InputError(
+            f"No model at {path}. Give a run folder, a checkpoint, or one of {', '.join(foreign.BUILDERS)}."
+        )
     return path
 
 
@@ -33,8 +35,11 @@ def _from_file(path: Path) -> Proposer:
             return foreign.from_state_dict(path, tensors)
         return Proposer.of(build_checkpoint(path, tensors, header).network)
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError, KeyError):
+        with torch.serialization.safe_globals([argparse.Namespace]):  # torchvision's training script saves one
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError:
+        raise
+    except Exception:  # unpickling arbitrary bytes fails in every way
         raise InputError(
             f"{path} is damaged, or holds Python objects that could run code when loaded. "
             "Give a .safetensors checkpoint, or a file written by torch.save(model.state_dict(), ...)."

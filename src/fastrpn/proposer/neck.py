@@ -53,7 +53,9 @@ class LazyPyramid(Pyramid):
             else:
                 dense = self._dense(level) if level < len(self.maps) - 1 else coarse[level - len(self.maps) + 1]
                 outputs = pick(dense.flatten(2).transpose(1, 2), local)
-            values = values.scatter_add(1, slots[..., None].expand_as(outputs), outputs * mine.gather(1, slots)[..., None])
+            values = values.scatter_add(
+                1, slots[..., None].expand_as(outputs), outputs * mine.gather(1, slots)[..., None]
+            )
             start += height * width
         return as_patches(values)
 

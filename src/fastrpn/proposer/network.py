@@ -67,7 +67,9 @@ class ProposalNetwork(nn.Module):
         images = F.pad(images, (0, padded[1] - width, 0, padded[0] - height))
         return self.neck(self.backbone(images.contiguous(memory_format=torch.channels_last)))
 
-    def forward(self, images: Tensor, sizes: Tensor, targets: Targets | None = None) -> PaddedProposals | dict[str, Tensor]:
+    def forward(
+        self, images: Tensor, sizes: Tensor, targets: Targets | None = None
+    ) -> PaddedProposals | dict[str, Tensor]:
         """Proposals, or with `targets`, the losses."""
         features = self.features(images, sizes)
         if targets is None:

@@ -120,7 +120,9 @@ class Proposer(nn.Module):
         scale = self._scale((height, width), size, tile or None)
         windows = tile_windows(height, width, tile) if tile else [(0, 0, width, height)]
         if len(windows) > MOST_TILES:
-            raise InputError(f"Tiles of {tile} pixels cut this image into {len(windows):,}; the limit is {MOST_TILES:,}.")
+            raise InputError(
+                f"Tiles of {tile} pixels cut this image into {len(windows):,}; the limit is {MOST_TILES:,}."
+            )
         found = list(self._crops(network, [image[:, y1:y2, x1:x2] for x1, y1, x2, y2 in windows], scale))
         if not tile or len(found) == 1:
             return found[0]

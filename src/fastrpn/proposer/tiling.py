@@ -56,7 +56,9 @@ def merge_tiles(found: Sequence[Proposals], windows: Sequence[Window], tile: int
         if len(piece.scores):
             pieces[at] = piece
     for at, piece in pieces.items():
-        shared = torch.cat([torch.maximum(frames[at, :2], frames[:, :2]), torch.minimum(frames[at, 2:], frames[:, 2:])], 1)
+        shared = torch.cat(
+            [torch.maximum(frames[at, :2], frames[:, :2]), torch.minimum(frames[at, 2:], frames[:, 2:])], 1
+        )
         for other in (shared[:, 2:] > shared[:, :2]).all(1).nonzero().flatten().tolist():
             if other > at and other in pieces:
                 merged.append(_join(piece, pieces[other], shared[other]))

@@ -62,9 +62,9 @@ class AnchorGenerator(nn.Module):
         self, sizes: PerLevel = FPN_SIZES, aspect_ratios: PerLevel = RATIOS, strides: Sequence[int] | None = None
     ) -> None:
         super().__init__()
+        sizes, ratios = (given.tolist() if hasattr(given, "tolist") else given for given in (sizes, aspect_ratios))
         self.sizes = tuple(tuple(group) if isinstance(group, Sequence) else (group,) for group in sizes)
-        ratios: Any = aspect_ratios
-        grouped = ratios if ratios and isinstance(ratios[0], Sequence) else [ratios] * len(self.sizes)
+        grouped: Any = ratios if ratios and isinstance(ratios[0], Sequence) else [ratios] * len(self.sizes)
         self.aspect_ratios = tuple(map(tuple, grouped))
         self.strides = None if strides is None else tuple(map(int, strides))
         for name, groups in (("aspect_ratios", self.aspect_ratios), ("strides", self.strides)):

@@ -35,17 +35,17 @@ def read_counts(
     faults = [_malformed(*pair) for pair in zip(boxes, box_counts, strict=True)]
     if not faults and not sums:
         return counts.to("cpu", copy=True)
-    flags = [fault.any() for fault in faults] + sums
-    host = torch.cat([counts, torch.stack(flags).double()]).cpu()
+    flags = [fault.any() for fault in faults] + ([~torch.stack(sums).sum().isfinite()] if sums else [])
+    host = torch.cat([counts, torch.stack(flags)]).cpu()
     values = host[len(counts) :].tolist()
     for name, padded, fault, found in zip(("box", "ignore box"), boxes, faults, values, strict=False):
         if found:
             image, at = fault.nonzero()[0].tolist()
             box = grow_corner(padded[image, at], -pixel_offset).tolist()
             raise InputError(f"Image {image} has an invalid {name} {box} at row {at}. {_FORM}")
-    if not abs(sum(values)) < torch.inf:
+    if any(values):
         raise DivergedError(_DIVERGED)
-    return host[: len(counts)].long()
+    return host[: len(counts)].clone()
 
 
 @op(lambda loss, *_: torch.zeros_like(loss))

@@ -45,7 +45,7 @@ class RPNInterface:
         With `proposals=False`, the losses alone in either mode: `loss` in a form that DistributedDataParallel sees.
         """
         if not proposals:
-            return [], self.loss(images, features, targets)
+            return [], RPNInterface.loss(self, images, features, targets)
         found, losses = self._run(images, features, targets, self.training)
         return [some.boxes for some in found], losses
 

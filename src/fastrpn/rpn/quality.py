@@ -1,5 +1,7 @@
 """An objective that scores a box by how well it fits, rather than by whether an object is there."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -15,19 +17,21 @@ from fastrpn.rpn.losses import matched_boxes
 from fastrpn.rpn.outputs import HeadOutputs
 from fastrpn.rpn.targets import GroundTruth
 
+_BOX_WEIGHT = 2.0
+_PREDICTED_SHARE = 0.6  # the exponent of the predicted box's IoU in an anchor's fit; its own IoU has the rest
+
 
 def quality_losses(
-    logits: Tensor, boxes: Tensor, objects: Tensor, positive: Tensor, used: Tensor, focus: float
+    logits: Tensor, boxes: Tensor, objects: Tensor, positive: Tensor, used: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Quality focal loss toward each positive's IoU with its object, and GIoU loss on the positives, per positive."""
     unit = constant((0, 0, 1, 1), boxes.dtype, boxes.device)
     boxes, objects = (torch.where(positive[..., None], some, unit) for some in (boxes, objects))
     quality = paired_iou(boxes.detach(), objects).to(logits.dtype) * positive
     entropy = F.binary_cross_entropy_with_logits(logits, quality, reduction="none")
-    if focus:
-        entropy = entropy * (logits.sigmoid() - quality).abs() ** focus
+    focal = entropy * (logits.sigmoid() - quality).square()
     count = positive.sum().clamp(min=1)
-    return (entropy * used).sum() / count, (1 - generalized_iou(boxes, objects)).sum() / count
+    return (focal * used).sum() / count, _BOX_WEIGHT * (1 - generalized_iou(boxes, objects)).sum() / count
 
 
 def anchors_near(grid: AnchorGrid, boxes: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,21 +54,27 @@ def anchors_near(grid: AnchorGrid, boxes: Tensor) -> tuple[Tensor, Tensor]:
 class QualityObjective:
     """Each box takes its `anchors_per_box` best anchors, which learn its corners by GIoU and their own IoU as a score.
 
+    In training an anchor's fit also counts the box it now predicts; `match` alone goes by the anchors.
+
     A focal loss is nearly all in the positives and the highest-scoring negatives. The dense pass, which has no
-    graph, finds `negatives` of those per image, so the backward pass stays sparse.
+    graph, finds `negatives` of those per image, so the backward pass stays sparse. Past `most_positives` an image,
+    the positives are sampled.
     """
 
-    def __init__(self, anchors_per_box: int = 9, negatives: int = 256, most_positives: int = 1024, box_weight: float = 2.0, dynamic: float = 0.0) -> None:
+    def __init__(self, anchors_per_box: int = 9, negatives: int = 256, most_positives: int = 1024) -> None:
         self.anchors_per_box, self.negatives, self.most_positives = anchors_per_box, negatives, most_positives
-        self.box_weight, self.dynamic = box_weight, dynamic
 
-    def match(self, grid: AnchorGrid, truth: GroundTruth, predict=None) -> Matches:
+    def match(
+        self, grid: AnchorGrid, truth: GroundTruth, predict: Callable[[Tensor, Tensor], Tensor] | None = None
+    ) -> Matches:
+        """`predict(indices, anchors)` gives the boxes that those anchors predict."""
         index, distance = anchors_near(grid, truth.boxes)
-        anchors = anchors_at(*grid, index)
-        iou = paired_iou(anchors, truth.boxes[:, :, None]).nan_to_num(0)
-        if predict is not None and self.dynamic:
-            iou = iou ** (1 - self.dynamic) * paired_iou(predict(index, anchors), truth.boxes[:, :, None]).nan_to_num(0) ** self.dynamic
-        fit, best = (iou / (1 + 1e-3 * distance)).topk(min(self.anchors_per_box, index.shape[2]))  # ties: the nearest
+        anchors, boxes = anchors_at(*grid, index), truth.boxes[:, :, None]
+        fit = paired_iou(anchors, boxes)
+        if predict is not None:
+            fit = fit ** (1 - _PREDICTED_SHARE) * paired_iou(predict(index, anchors), boxes) ** _PREDICTED_SHARE
+        fit = fit.nan_to_num(0) / (1 + 1e-3 * distance)  # the nearest wins a tie
+        fit, best = fit.topk(min(self.anchors_per_box, index.shape[2]))
         number = torch.arange(index.shape[1], device=index.device)[:, None]
         # Where boxes compete for an anchor the best fit wins: it leads the key, and the box's number follows.
         key = torch.where((fit > 0) & (number < truth.counts[:, None, None]), (fit * 2**30).long() * 2**31 + number, -1)
@@ -74,15 +84,19 @@ class QualityObjective:
 
     def __call__(self, head: HeadOutputs, grid: AnchorGrid, coder: BoxCoder, truth: GroundTruth) -> dict[str, Tensor]:
         dense = head.everywhere()
-        matches = self.match(grid, truth, lambda index, anchors: coder.decode(pick(dense, index.flatten(1))[..., 1:].view_as(anchors), anchors))
-        anchors = dense.shape[1]
-        room = smaller(smaller(truth.boxes.shape[1] * self.anchors_per_box, self.most_positives), anchors)
-        lots = torch.where(matches.labels == POSITIVE, torch.rand_like(dense[..., 0]), torch.nan)
-        hardness = torch.where(matches.labels == NEGATIVE, dense[..., 0], torch.nan)
-        counts = [room, smaller(self.negatives, anchors)]
-        chosen = top_k(torch.cat([lots, hardness], dim=1), [anchors, anchors], counts, True)
-        index, used = chosen % anchors, chosen >= 0
+        logits, total = dense[..., 0], dense.shape[1]
+
+        def predict(index: Tensor, anchors: Tensor) -> Tensor:
+            return coder.decode(pick(dense, index.flatten(1))[..., 1:].reshape(anchors.shape), anchors)
+
+        matches = self.match(grid, truth, predict)
+        lots = torch.where(matches.labels == POSITIVE, torch.rand_like(logits), torch.nan)
+        hardness = torch.where(matches.labels == NEGATIVE, logits, torch.nan)
+        room = smaller(truth.boxes.shape[1] * self.anchors_per_box, self.most_positives)
+        counts = [smaller(room, total), smaller(self.negatives, total)]
+        chosen = top_k(torch.cat([lots, hardness], dim=1), [total, total], counts, True)
+        index, used = chosen % total, chosen >= 0
         outputs = head.at(index)
         boxes, objects = coder.decode(outputs[..., 1:], anchors_at(*grid, index)), matched_boxes(index, matches, truth)
-        score_loss, box_loss = quality_losses(outputs[..., 0], boxes, objects, used & (chosen < anchors), used, focus=2)
-        return {"loss_objectness": score_loss, "loss_rpn_box_reg": self.box_weight * box_loss}
+        score_loss, box_loss = quality_losses(outputs[..., 0], boxes, objects, used & (chosen < total), used)
+        return {"loss_objectness": score_loss, "loss_rpn_box_reg": box_loss}

@@ -26,13 +26,16 @@ _METHODS: dict[Any, tuple[str, ...]] = {
     _utils.Matcher: ("__call__", "set_low_quality_matches_"),
     _utils.BalancedPositiveNegativeSampler: ("__call__",),
     rpn.box_ops: ("batched_nms", "nms", "clip_boxes_to_image", "remove_small_boxes", "box_iou"),
+    _utils: ("encode_boxes", "_topk_min"),
+    rpn: ("concat_box_prediction_layers", "permute_and_flatten"),
 }
 
 
 def _original(owner: Any, name: str) -> Any:
     """The function as its library defines it, or None if it was patched before this import."""
     function = getattr(owner, name)
-    return function if inspect.isfunction(function) and inspect.getfile(function) == inspect.getfile(owner) else None
+    homes = inspect.getfile(owner), inspect.getfile(torch.jit._trace)  # the second wraps some for tracing
+    return function if inspect.isfunction(function) and inspect.getfile(function) in homes else None
 
 
 _ORIGINALS = {owner.__name__: {name: _original(owner, name) for name in names} for owner, names in _METHODS.items()}
@@ -44,12 +47,12 @@ def keeps_methods(part: Any, base: type, *names: str) -> bool:
     return all(name not in part.__dict__ and getattr(type(part), name) is originals[name] for name in names)
 
 
-def keeps_box_ops(*names: str) -> bool:
-    """Whether these functions of `torchvision.ops.boxes` are unpatched."""
-    return all(getattr(rpn.box_ops, name) is _ORIGINALS["torchvision.ops.boxes"][name] for name in names)
+def keeps_functions(owner: Any, *names: str) -> bool:
+    """Whether these functions of one of torchvision's modules or classes are unpatched."""
+    return all(getattr(owner, name) is _ORIGINALS[owner.__name__][name] for name in names)
 
 
-def _is_hooked(module: nn.Module) -> bool:
+def is_hooked(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
@@ -66,7 +69,12 @@ def is_stock(part: Any, base: type) -> bool:
     """Whether the part is a `base` with its own methods and no hooks."""
     if not isinstance(part, base) or not keeps_methods(part, base, *_ORIGINALS[base.__name__]):
         return False
-    return not isinstance(part, nn.Module) or (type(part).__call__ is nn.Module.__call__ and not _is_hooked(part))
+    return not isinstance(part, nn.Module) or (type(part).__call__ is nn.Module.__call__ and not is_hooked(part))
+
+
+def runs_as_written(module: nn.Module, kind: Any) -> bool:
+    """Whether calling the module runs the `forward` of this class of ours, and nothing else."""
+    return type(module).forward is kind.forward and "forward" not in module.__dict__ and not is_hooked(module)
 
 
 def warn_custom(owner: Any, part: str) -> None:
@@ -75,11 +83,10 @@ def warn_custom(owner: Any, part: str) -> None:
         warned := owner.__dict__.setdefault("_fastrpn_warned", set())
     ):
         warned.add(part)
-        warnings.warn(
-            f"fastrpn: customised {part}; this part runs torchvision's way, without the speed-up.", stacklevel=2
-        )
+        warnings.warn(f"fastrpn: customised {part}; this part runs as written, without the speed-up.", stacklevel=2)
 
 
 def forward_is_patched() -> bool:
-    """Whether torchvision's RPN class has been given another `forward`."""
-    return rpn.RegionProposalNetwork.forward is not _ORIGINALS["RegionProposalNetwork"]["forward"]
+    """Whether torchvision's RPN class has been given another `forward`, or that has other helpers."""
+    helpers = keeps_functions(rpn, "concat_box_prediction_layers", "permute_and_flatten")
+    return not (helpers and keeps_functions(rpn.RegionProposalNetwork, "forward"))

@@ -68,9 +68,10 @@ def _trace_any_box_count(on: bool) -> bool:
 def _boxes_of(target: Mapping[str, Tensor], key: str, image: int, device: torch.device) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
         _trace_any_box_count(True)
-        boxes = target[key].detach()
-        _trace_any_box_count(False)
-        return boxes.to(device)
+        try:
+            return target[key].detach().to(device)
+        finally:
+            _trace_any_box_count(False)
     boxes = target.get(key)
     if not isinstance(boxes, Tensor):
         raise InputError(f'Image {image}: targets[{image}]["{key}"] must be a tensor [N, 4]; got {boxes!r:.80}.')

@@ -30,7 +30,10 @@ class Batch(NamedTuple):
 
 def canvas_for(samples: Sequence[Sample], size: int, tile: int | None) -> tuple[int, int]:
     """The height and width of all training views: those of the typical image or tile at the training scale."""
-    sides = [np.minimum(np.multiply(s.size, scale_for(s.size, size, tile)), size) for s in samples[:: 1 + len(samples) // 5000]]
+    sides = [
+        np.minimum(np.multiply(s.size, scale_for(s.size, size, tile)), size)
+        for s in samples[:: 1 + len(samples) // 5000]
+    ]
     height, width = (np.ceil(np.median(sides, axis=0) / DEEPEST_STRIDE - 1e-6) * DEEPEST_STRIDE).astype(int).tolist()
     return height, width
 
@@ -78,7 +81,11 @@ class Batches(Dataset[Batch | InputError]):
         try:
             for place in range(step * size, (step + 1) * size):
                 first = self._source(_epoch_order(count, *seed, 0, place // count)[place % count])
-                views.append(make_view(first, lambda: self._source(int(rng.integers(count))), self.canvas, self.augmentation, rng))
+                views.append(
+                    make_view(
+                        first, lambda: self._source(int(rng.integers(count))), self.canvas, self.augmentation, rng
+                    )
+                )
         except InputError as error:
             return error
         colours = np.stack([colour_change(self.augmentation.colour, rng) for _ in views])

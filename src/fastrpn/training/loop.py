@@ -53,7 +53,9 @@ class Loop:
         torch.manual_seed(np.random.default_rng([self.settings.seed, self.processes.rank, 2, step]).integers(2**62))
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * rate_factor(step, self.settings.steps)
-        images = recolour(batch.images.to(device, non_blocking=True), torch.as_tensor(batch.colours).to(device, non_blocking=True))
+        images = recolour(
+            batch.images.to(device, non_blocking=True), torch.as_tensor(batch.colours).to(device, non_blocking=True)
+        )
         sizes = torch.tensor([images.shape[2:]] * len(images)).to(device, non_blocking=True)
         targets = [{key: torch.as_tensor(boxes) for key, boxes in target.items()} for target in batch.targets]
         mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -62,7 +64,9 @@ class Loop:
         values = torch.stack(list(losses.values()))
         self.optimizer.zero_grad()
         values.sum().backward()
-        norm = nn.utils.clip_grad_norm_([p for group in self.optimizer.param_groups for p in group["params"]], _MOST_NORM)
+        norm = nn.utils.clip_grad_norm_(
+            [p for group in self.optimizer.param_groups for p in group["params"]], _MOST_NORM
+        )
         *numbers, size = torch.cat([values.detach(), norm[None]]).tolist()
         if not np.isfinite(size):  # before it can reach the weights, and through them a checkpoint
             raise DivergedError(f"Training diverged at step {step + 1}: the gradients are not finite. Lower --lr.")

@@ -23,7 +23,7 @@ class Recipe(NamedTuple):
     prior: float = 0.5  # the score that every anchor starts with
 
 
-RECIPES = {"paper": Recipe(1e-3), "refined": Recipe(1e-3, QualityObjective, refine=True, prior=0.01)}
+RECIPES = {"paper": Recipe(1e-3), "refined": Recipe(2e-3, QualityObjective, refine=True, prior=0.01)}
 BACKBONE_LR = 0.2  # of the rate of the new layers, when pretrained
 WEIGHT_DECAY = 0.05
 
@@ -35,7 +35,14 @@ def new_network(settings: Settings, samples: Sequence[Sample]) -> tuple[Proposal
     anchors: Any = {"auto": choice, "standard": choice.standard, "fitted": choice.fitted}[settings.anchors]
     backbone = settings.backbone, find_size_option(settings.backbone)
     architecture = Architecture(
-        *backbone, settings.channels, strides, anchors.sizes, anchors.ratios, recipe.refine, settings.size, settings.tile
+        *backbone,
+        settings.channels,
+        strides,
+        anchors.sizes,
+        anchors.ratios,
+        recipe.refine,
+        settings.size,
+        settings.tile,
     )
     torch.manual_seed(settings.seed)
     network = ProposalNetwork(architecture, settings.pretrained)
@@ -55,7 +62,7 @@ def prepare(network: ProposalNetwork, settings: Settings) -> torch.optim.Optimiz
         network.rpn.objective = recipe.objective()
     maps = network.backbone.eval()(torch.zeros(1, 3, 64, 64, device=network.mean.device))
     # A pretrained first stage is general already, and the most costly to train.
-    has_stem = settings.pretrained and network.backbone.scales[0] == (4, 4) and FREEZE
+    has_stem = settings.pretrained and network.backbone.scales[0] == (4, 4)
     early = _used_by(maps[:1], parameters) if has_stem else [False] * len(parameters)
     for parameter, used, frozen in zip(parameters, _used_by(maps, parameters), early, strict=True):
         parameter.requires_grad_(used and not frozen)
@@ -70,14 +77,17 @@ def prepare(network: ProposalNetwork, settings: Settings) -> torch.optim.Optimiz
     return torch.optim.AdamW(options, fused=True)
 
 
-FREEZE = True
+def freeze_statistics(network: nn.Module) -> None:
+    for module in network.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.eval()
 
 
 def start_training(network: ProposalNetwork, settings: Settings) -> None:
     """Training mode. Pretrained batch norm keeps its statistics, which batches of a few images would only spoil."""
-    for module in network.train().modules():
-        if settings.pretrained and isinstance(module, nn.modules.batchnorm._BatchNorm):
-            module.eval()
+    network.train()
+    if settings.pretrained:
+        freeze_statistics(network)
 
 
 def rate_factor(step: int, steps: int) -> float:

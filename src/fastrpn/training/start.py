@@ -36,7 +36,11 @@ def _read(data: Sequence[PathLike], reporter: Reporter, **reading: Any) -> tuple
 def _digest(samples: Sequence[Sample]) -> str:
     digest = hashlib.sha256()
     for sample in samples:
-        digest.update(os.fsencode(sample.path.name) + sample.boxes.numpy().tobytes() + sample.ignore_boxes.numpy().tobytes())
+        digest.update(
+            repr((sample.path.name, sample.path.stat().st_size)).encode()
+            + sample.boxes.numpy().tobytes()
+            + sample.ignore_boxes.numpy().tobytes()
+        )
     return digest.hexdigest()
 
 
@@ -74,7 +78,7 @@ def train(
             raise InputError(f"{out} already holds a run. Continue it with --resume, or replace it with --overwrite.")
         paths = [data] if isinstance(data, str | os.PathLike) else data
         training, validation = _read(paths, reporter, format=format, voc_origin=voc_origin)
-        digest = _digest(training + validation)
+        digest = _digest(training) + _digest(validation)
         if used and resume:
             network, record, state = folder.read()
             _check_resumable(record, options, digest, processes.total)

@@ -8,14 +8,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastrpn.ops.kernels.cpu import winograd
-from fastrpn.ops.kernels.cpu.simd import LANES
 from fastrpn.ops.kernels.cpu.memory import allocate, cast
+from fastrpn.ops.kernels.cpu.simd import LANES
 from fastrpn.ops.kernels.cpu.threads import share
 from fastrpn.ops.kernels.cpu.winograd import GROUP, PANEL, POINTS, TILE
 
 _STRIP_TILES = 48
-_FEWEST_TILES = 24  # under this, transforming the filters costs more than it saves
+_FEWEST_TILES = 16  # under this, transforming the filters costs more than it saves
 _FEWEST_CHANNELS = 16
+_LEAST_WORK = 1 << 19  # tiles x channels x filters; under this, one library call is over before ours has started
 
 
 def _up(value: int, multiple: int) -> int:
@@ -103,7 +104,7 @@ def _run(
 
 
 def conv3x3(features: list[Tensor], weight: Tensor, bias: Tensor, relu: bool, dtype: torch.dtype) -> list[Tensor]:
-    if not _pays(features, weight, dtype):
+    if not _pays(features, weight, dtype) or sum(map(_tiles, features)) * weight.numel() < 9 * _LEAST_WORK:
         return NotImplemented
     targets = [allocate((len(feature), *feature.shape[2:], len(weight))) for feature in features]
     _run(features, targets, weight, bias, relu)

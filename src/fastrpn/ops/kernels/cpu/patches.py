@@ -10,8 +10,8 @@ from fastrpn.ops.boxes import wide
 from fastrpn.ops.grid import level_rows
 from fastrpn.ops.kernels.cpu.grid import locate
 from fastrpn.ops.kernels.cpu.jit import kernel
-from fastrpn.ops.kernels.cpu.simd import advance, claim, pointer_like
 from fastrpn.ops.kernels.cpu.memory import allocate
+from fastrpn.ops.kernels.cpu.simd import advance, claim, pointer_like
 from fastrpn.ops.kernels.cpu.threads import share
 from fastrpn.ops.patches import map_shapes
 
