@@ -58,6 +58,9 @@ def train(
     steps: int = Settings.steps,
     batch: Annotated[int, typer.Option(help="Images per step and process.")] = Settings.batch,
     lr: Annotated[float | None, typer.Option(help="AdamW's peak learning rate. By default the recipe's.")] = None,
+    backbone_lr: Annotated[
+        float, typer.Option(help="A pretrained backbone's share of it; 0 freezes it.")
+    ] = Settings.backbone_lr,
     seed: int = Settings.seed,
     augment: Annotated[str, typer.Option(help="none, light or strong.")] = Settings.augment,
     levels: Levels = Settings.levels,

@@ -24,7 +24,6 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {"paper": Recipe(1e-3), "refined": Recipe(2e-3, QualityObjective, refine=True, prior=0.01)}
-BACKBONE_LR = 0.2  # of the rate of the new layers, when pretrained
 WEIGHT_DECAY = 0.05
 
 
@@ -65,12 +64,12 @@ def prepare(network: ProposalNetwork, settings: Settings) -> torch.optim.Optimiz
     has_stem = settings.pretrained and network.backbone.scales[0] == (4, 4)
     early = _used_by(maps[:1], parameters) if has_stem else [False] * len(parameters)
     for parameter, used, frozen in zip(parameters, _used_by(maps, parameters), early, strict=True):
-        parameter.requires_grad_(used and not frozen)
+        parameter.requires_grad_(used and not frozen and (settings.backbone_lr > 0 or not settings.pretrained))
 
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            share = BACKBONE_LR if settings.pretrained and name.startswith("backbone.") else 1.0
+            share = settings.backbone_lr if settings.pretrained and name.startswith("backbone.") else 1.0
             groups.setdefault((share, WEIGHT_DECAY * (parameter.dim() > 1)), []).append(parameter)
     rate = settings.lr or recipe.lr
     options = [{"params": some, "peak": rate * share, "weight_decay": decay} for (share, decay), some in groups.items()]

@@ -25,6 +25,7 @@ class Settings:
     steps: int = 700
     batch: int = 4
     lr: float | None = None  # by default the recipe's
+    backbone_lr: float = 0.2  # a pretrained backbone's share of `lr`; 0 freezes it
     augment: str = "light"
     seed: int = 0
 
@@ -36,6 +37,8 @@ class Settings:
         for name in ("channels", "steps", "batch", "lr"):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise InputError(f"{name} must be positive; got {getattr(self, name)}.")
+        if not self.backbone_lr >= 0:
+            raise InputError(f"backbone_lr cannot be negative; got {self.backbone_lr}.")
         if not 0 <= self.seed < 2**32:
             raise InputError(f"seed must be from 0 to 2^32 - 1; got {self.seed}.")
 
