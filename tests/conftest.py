@@ -1,3 +1,4 @@
+import importlib
 import os
 from pathlib import Path
 from unittest import mock
@@ -17,6 +18,8 @@ settings.load_profile("seeded")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 torch.backends.cudnn.allow_tf32 = False
+if torch.__version__ < "2.10":  # later, fullgraph=True implies it
+    importlib.import_module("torch._dynamo.config").capture_scalar_outputs = True
 
 
 @pytest.fixture(autouse=True)

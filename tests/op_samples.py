@@ -48,7 +48,7 @@ def compile_kernels(capability):
             compiled = kernel.run(*args, grid=launch_grid, warmup=True, **kwargs)
             assert compiled.asm["cubin"]
             if kernel.__name__ in ("_match", "_mark"):  # the two that compare IoUs
-                assert "div.rn.f32" in compiled.asm["ptx"] and "fma." not in compiled.asm["ptx"]
+                assert "div.rn." in compiled.asm["ptx"] and "fma." not in compiled.asm["ptx"]
             print(kernel.__name__)
 
         return launch

@@ -53,6 +53,8 @@ def test_resume_equals_an_unbroken_run(shapes, tmp_path, device, recipe):
 KILLED_WHILE_WRITING = """
 import os, signal, sys, torch
 from fastrpn.cli import main
+from fastrpn.ops.kernels.cpu import convolution
+convolution._LEAST_WORK = 0  # as in this process
 torch.set_num_threads(int(sys.argv[1]))
 writes = iter(range(100))
 def fsync(descriptor):

@@ -20,14 +20,13 @@ class AnchorGrid(NamedTuple):
     templates: Tensor  # [L, A, 4], the anchors of the cell at the origin
     levels: list[int]  # height, width, y stride and x stride of each level in turn
 
-    @property
     def counts(self) -> list[int]:
         """Anchors per level."""
         return [h * w * self.templates.shape[1] for h, w in zip(self.levels[::4], self.levels[1::4], strict=True)]
 
     def all_anchors(self) -> Tensor:
         """[N, 4]."""
-        return anchors_at(*self, torch.arange(sum(self.counts), device=self.templates.device))
+        return anchors_at(*self, torch.arange(sum(self.counts()), device=self.templates.device))
 
 
 def level_rows(levels: list[int], width: int = 4) -> tuple[tuple[int, ...], ...]:

@@ -56,7 +56,7 @@ def spare_ignored(labels: Tensor, anchors: Tensor, regions: Tensor) -> Tensor:
 
 
 def _fake(templates: Tensor, levels: list[int], boxes: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    shape = boxes.shape[0], sum(AnchorGrid(templates, levels).counts)
+    shape = boxes.shape[0], sum(AnchorGrid(templates, levels).counts())
     return boxes.new_empty(shape, dtype=torch.int8), boxes.new_empty(shape, dtype=torch.int64)
 
 

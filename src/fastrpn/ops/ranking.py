@@ -9,7 +9,7 @@ from fastrpn.ops.dispatch import exporting_to_onnx, op
 
 def smaller(a: int, b: int) -> int:
     """`min` for sizes, which a compiler can keep symbolic."""
-    return torch.sym_min(a, b)  # type: ignore[return-value]
+    return min(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_min(a, b)  # type: ignore[return-value]
 
 
 def _fake(scores: Tensor, segments: list[int], counts: list[int], stable: bool) -> Tensor:

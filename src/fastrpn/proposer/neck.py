@@ -24,7 +24,7 @@ class LazyPyramid(Pyramid):
 
     def _extended(self, outputs: list[Tensor]) -> list[Tensor]:
         for _ in range(self.extra):
-            outputs.append(outputs[-1][..., ::2, ::2])
+            outputs.append(F.max_pool2d(outputs[-1], 1, 2))
         return outputs
 
     def _dense(self, level: int) -> Tensor:

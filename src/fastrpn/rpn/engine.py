@@ -13,7 +13,7 @@ from fastrpn.rpn.targets import GroundTruth
 
 
 def check_head(head: HeadOutputs, grid: AnchorGrid) -> None:
-    anchors, outputs, per_cell = sum(grid.counts), head.anchor_count(), grid.templates.shape[1]
+    anchors, outputs, per_cell = sum(grid.counts()), head.anchor_count(), grid.templates.shape[1]
     if outputs != anchors:
         raise InputError(
             f"The head predicts {outputs * per_cell / anchors:g} anchors a cell but the anchor generator makes "

@@ -78,10 +78,10 @@ class ConvOutputs(HeadOutputs):
     def __init__(self, features: Pyramid, hidden: list[Layer], logits: Layer, deltas: Layer) -> None:
         super().__init__()
         given = features.channels
-        for layer in (*hidden, logits, deltas):
+        for depth, layer in enumerate((*hidden, logits, deltas)):
             if any(channels != layer.weight.shape[1] for channels in given):
                 raise InputError(f"A layer of the head takes {layer.weight.shape[1]} channels but is given {given}.")
-            given = given if layer is logits else [layer.weight.shape[0]]
+            given = [layer.weight.shape[0]] if depth < len(hidden) else given
         self.features, self.hidden, self.per_cell = features, hidden, logits.bias.shape[0]
         self.cells = sum(height * width for height, width in features.sizes)
         weight = torch.cat(

@@ -52,8 +52,8 @@ class Selector:
     def __call__(self, grid: AnchorGrid, outputs: Tensor, coder: BoxCoder, image_sizes: Tensor) -> PaddedProposals:
         if self.pre_nms_top_n < 0 or self.post_nms_top_n < 0:
             raise InputError(f"Proposal budgets cannot be negative: {self.pre_nms_top_n}, {self.post_nms_top_n}.")
-        per_level = [smaller(self.pre_nms_top_n, count) for count in grid.counts]
-        index = top_k(outputs[..., 0], grid.counts, per_level, True)
+        per_level = [smaller(self.pre_nms_top_n, count) for count in grid.counts()]
+        index = top_k(outputs[..., 0], grid.counts(), per_level, True)
         return self.suppress(*self.decode(grid, outputs, index, coder, image_sizes), per_level)
 
     def decode(

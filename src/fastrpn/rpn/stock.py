@@ -38,6 +38,7 @@ def _original(owner: Any, name: str) -> Any:
     return function if inspect.isfunction(function) and inspect.getfile(function) in homes else None
 
 
+_OWNERS = {owner.__name__: owner for owner in _METHODS}
 _ORIGINALS = {owner.__name__: {name: _original(owner, name) for name in names} for owner, names in _METHODS.items()}
 
 
@@ -49,7 +50,12 @@ def keeps_methods(part: Any, base: type, *names: str) -> bool:
 
 def keeps_functions(owner: Any, *names: str) -> bool:
     """Whether these functions of one of torchvision's modules or classes are unpatched."""
-    return all(getattr(owner, name) is _ORIGINALS[owner.__name__][name] for name in names)
+    return _unpatched(owner.__name__, names)
+
+
+@torch.compiler.assume_constant_result  # Dynamo cannot look at torchvision's script wrappers
+def _unpatched(owner: str, names: tuple[str, ...]) -> bool:
+    return all(getattr(_OWNERS[owner], name) is _ORIGINALS[owner][name] for name in names)
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -1,7 +1,8 @@
 """Ground truth: from torchvision's list of dicts to padded tensors."""
 
+import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,7 +84,7 @@ def _padded_dtype(boxes: list[Tensor]) -> torch.dtype:
 
 
 def _fake(boxes: list[Tensor], key: str) -> tuple[Tensor, Tensor]:
-    most = torch.library.get_ctx().new_dynamic_size(min=2)
+    most: Any = functools.reduce(torch.sym_max, [some.shape[0] for some in boxes], 2)
     padded = boxes[0].new_empty(len(boxes), most, 4, dtype=_padded_dtype(boxes))
     return padded, padded.new_empty(len(boxes), dtype=torch.int64)
 

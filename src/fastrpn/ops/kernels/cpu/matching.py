@@ -173,7 +173,7 @@ def match_grid(
     best_anchor: bool,
     clobber: bool,
 ) -> tuple[Tensor, Tensor]:
-    per_cell, shape = templates.shape[1], (len(boxes), sum(AnchorGrid(templates, levels).counts))
+    per_cell, shape = templates.shape[1], (len(boxes), sum(AnchorGrid(templates, levels).counts()))
     shapes = templates.contiguous().numpy().reshape(-1, 4)
     sheets = [
         (start * per_cell + at, width * per_cell, per_cell, stride_y, stride_x, 0, width, 0, height)

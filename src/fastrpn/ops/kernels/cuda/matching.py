@@ -63,7 +63,7 @@ def match_grid(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     if templates.dtype != torch.float32:
         return NotImplemented
-    batch, anchors = len(boxes), sum(AnchorGrid(templates, levels).counts)
+    batch, anchors = len(boxes), sum(AnchorGrid(templates, levels).counts())
     labels, owners = (boxes.new_empty(batch, anchors, dtype=dtype) for dtype in (torch.int8, torch.int64))
     box_best = boxes.new_zeros(boxes.shape[:2], dtype=torch.int32)
     given = [boxes if tensor is None else tensor.contiguous() for tensor in (boxes, counts, regions, bounds)]
