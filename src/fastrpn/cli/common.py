@@ -67,7 +67,13 @@ def progress_bar(hidden: bool = False) -> Any:
     times = progress.TimeRemainingColumn(), progress.TextColumn("left")
     shown = sys.stderr.isatty() and not hidden
     return progress.Progress(
-        *columns, *times, console=Console(stderr=True), transient=True, disable=not shown, redirect_stdout=False
+        *columns,
+        *times,
+        console=Console(stderr=True),
+        transient=True,
+        speed_estimate_period=600,
+        disable=not shown,
+        redirect_stdout=False,
     )
 
 
