@@ -79,7 +79,7 @@ def in_onnx_runtime(rpn, images, features):
 
 
 def networks(compiled):
-    for height, width, batch, channels, per_cell, depth, boxes, bfloat16, threads in NETWORKS:
+    for row, (height, width, batch, channels, per_cell, depth, boxes, bfloat16, threads) in enumerate(NETWORKS):
         torch.set_num_threads(threads)
         setup, stock = Setup(CPU, height, width, batch, channels, bfloat16), standard_rpn(channels, per_cell, depth)
         fast = fastrpn.accelerate(copy.deepcopy(stock))
@@ -89,7 +89,7 @@ def networks(compiled):
         peers = {"eager": inference(setup, stock.eval(), *plain), "channels-last": inference(setup, stock, *last)}
         if not bfloat16:
             peers["ONNX Runtime"] = in_onnx_runtime(stock, *plain[:2])
-        if compiled:
+        if row in compiled:
             torch.compiler.reset()
             peers["compiled"] = inference(setup, torch.compile(stock), *last)
         compare(f"inference, {name}", inference(setup, fast.eval(), *plain), peers)
@@ -152,8 +152,10 @@ def suppression():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=["network", "nms"])
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
+    parser.add_argument(
+        "--compile", type=int, nargs="*", default=[0], help="the rows that also get torch.compile, at a minute each"
+    )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    networks(not options.no_compile) if options.suite == "network" else suppression()
+    networks(options.compile) if options.suite == "network" else suppression()

@@ -17,6 +17,7 @@ from fastrpn.proposer.loading import load
 from fastrpn.proposer.network import Architecture, ProposalNetwork
 from fastrpn.proposer.predictor import Proposer
 from fastrpn.training.recipes import freeze_statistics
+from fastrpn.training.settings import Settings
 
 
 class Assembled(nn.Module):
@@ -70,3 +71,11 @@ def bundled_cases(setup: Setup) -> Iterator[Case]:
     yield Case(
         "Bundled model against `fasterrcnn_resnet50_fpn`", peer, inference(setup, load(device=setup.device), image)
     )
+
+
+def recipe_cases(setup: Setup) -> Iterator[Case]:
+    """What the refined recipe's second head costs: the peer is the same default network without it."""
+    image = torch.randint(256, (480, 640, 3), dtype=torch.uint8, device=setup.device).permute(2, 0, 1)
+    networks = (ProposalNetwork(Architecture(refine=refine, size=Settings.size)) for refine in (False, True))
+    paper, refined = (inference(setup, Proposer.of(network).to(setup.device).eval(), image) for network in networks)
+    yield Case("100 proposals, `refined` against `paper`", paper, refined)

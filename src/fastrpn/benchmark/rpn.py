@@ -14,9 +14,7 @@ from torchvision.models.detection.image_list import ImageList
 from fastrpn import ops
 from fastrpn.adapters.detector import accelerate
 from fastrpn.benchmark.timing import Case, Setup
-from fastrpn.ops.dispatch import kernels_for
 from fastrpn.rpn.anchors import FPN_SIZES, RATIOS
-from fastrpn.rpn.targets import GroundTruth
 
 
 def random_boxes(count: int, setup: Setup) -> Tensor:
@@ -74,27 +72,6 @@ def rpn_step(setup: Setup, rpn: nn.Module, inputs: tuple[Any, ...], **options: b
     return step(setup, lambda: rpn(*inputs, **options)[1].values(), rpn, *inputs[1].values())
 
 
-def graphed_step(setup: Setup, rpn: Any, inputs: tuple[Any, ...]) -> Callable[[], object]:
-    """The training step in its padded form, replayed from a CUDA graph."""
-    images, features, targets = inputs
-    sizes, truth = (
-        torch.tensor(images.image_sizes, device=setup.device),
-        GroundTruth.of(targets, len(targets), setup.device),
-    )
-
-    def losses() -> Iterable[Tensor]:
-        rpn.propose_padded(images.tensors, features, sizes)
-        return rpn.loss_padded(images.tensors, features, truth).values()
-
-    run, graph, side = step(setup, losses, rpn, *features.values()), torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(side):
-        run()
-    with torch.cuda.graph(graph, stream=side):
-        run()
-    return lambda keep_alive=run: graph.replay()  # type: ignore[misc]
-
-
 def network_cases(setup: Setup) -> Iterator[Case]:
     stock = standard_rpn(setup.channels).to(setup.device)
     pair = stock, accelerate(copy.deepcopy(stock))
@@ -105,8 +82,6 @@ def network_cases(setup: Setup) -> Iterator[Case]:
         inputs = rpn_inputs(setup, setup.batch or 2, boxes)
         peer, ours = (rpn_step(setup, rpn.train(), inputs) for rpn in pair)
         yield Case(f"Training step, {boxes} boxes an image", peer, ours, memory=True)
-        if kernels_for(inputs[0].tensors) == "cuda":
-            yield Case("The same, padded, in a CUDA graph", peer, graphed_step(setup, pair[1], inputs))
     yield Case("`loss` and its backward pass", peer, rpn_step(setup, pair[1], inputs, proposals=False))
 
 

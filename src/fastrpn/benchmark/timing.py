@@ -14,6 +14,8 @@ from typing import NamedTuple
 import torch
 import torchvision
 
+from fastrpn.ops.kernels.cpu import memory
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -61,6 +63,7 @@ def _seconds(function: Callable[[], object], calls: int, device: torch.device) -
 def _peak_mb(function: Callable[[], object], device: torch.device) -> float | None:
     """Peak memory of a call above what was in use before it. On a CPU this needs Linux and glibc."""
     gc.collect()
+    memory.release()  # so that it counts
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

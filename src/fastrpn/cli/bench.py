@@ -16,6 +16,7 @@ _SUITES = {
     "detector": "detector",
     "proposer": "proposer",
     "bundled": "proposer",
+    "recipe": "proposer",
 }
 
 

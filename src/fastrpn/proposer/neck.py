@@ -24,7 +24,10 @@ class LazyPyramid(Pyramid):
 
     def _extended(self, outputs: list[Tensor]) -> list[Tensor]:
         for _ in range(self.extra):
-            outputs.append(F.max_pool2d(outputs[-1], 1, 2))
+            # By index: a strided slice or a pooling would tie an exported program to the parity of the sizes.
+            last = outputs[-1]
+            rows, columns = (2 * torch.arange((side + 1) // 2, device=last.device) for side in last.shape[2:])
+            outputs.append(last.index_select(2, rows).index_select(3, columns))
         return outputs
 
     def _dense(self, level: int) -> Tensor:

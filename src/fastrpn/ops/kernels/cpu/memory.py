@@ -53,6 +53,11 @@ def allocate(shape: Sequence[int], dtype: torch.dtype = torch.float32, zero: boo
     return tensor.zero_() if zero and used is not None else tensor
 
 
+def release() -> None:
+    """Give the kept blocks back to the system."""
+    _spare.clear()
+
+
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor.to(dtype)`, into memory from `allocate`."""
     return tensor if tensor.dtype == dtype else allocate(tensor.shape, dtype).copy_(tensor)

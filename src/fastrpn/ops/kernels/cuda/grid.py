@@ -57,9 +57,7 @@ def shared_area(x1, y1, x2, y2, left, top, right, bottom):
 @triton.jit
 def exact_iou(x1, y1, x2, y2, left, top, right, bottom):
     shared = shared_area(x1, y1, x2, y2, left, top, right, bottom)
-    union = (x2 - x1) * (y2 - y1) + (right - left) * (bottom - top) - shared
-    # A zero numerator, the usual case, would send the exact division down its slow path.
-    return tl.div_rn(tl.where(shared > 0, shared, 1.0), union) * (shared > 0).to(tl.float32)
+    return tl.div_rn(shared, (x2 - x1) * (y2 - y1) + (right - left) * (bottom - top) - shared)
 
 
 @triton.jit
