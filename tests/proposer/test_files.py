@@ -91,7 +91,6 @@ def test_onnx_at_other_sizes_and_batches(runs, recipe, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["paper", "refined"])
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 ties the program to the parity of the maps' sizes")
 @torch.no_grad()
 def test_torch_export(runs, recipe):
     network, free = fastrpn.load(runs / recipe, "cpu").network, torch.export.Dim.DYNAMIC
