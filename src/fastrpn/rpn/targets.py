@@ -1,6 +1,5 @@
 """Ground truth: from torchvision's list of dicts to padded tensors."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -84,7 +83,9 @@ def _padded_dtype(boxes: list[Tensor]) -> torch.dtype:
 
 
 def _fake(boxes: list[Tensor], key: str) -> tuple[Tensor, Tensor]:
-    most: Any = functools.reduce(torch.sym_max, [some.shape[0] for some in boxes], 2)
+    most: Any = 2
+    for some in boxes:
+        most = torch.sym_max(most, some.shape[0])
     padded = boxes[0].new_empty(len(boxes), most, 4, dtype=_padded_dtype(boxes))
     return padded, padded.new_empty(len(boxes), dtype=torch.int64)
 
