@@ -2,8 +2,11 @@
 
 import pytest
 import torch
-from reference import EVERY_ANCHOR, assert_same_boxes, batch, gradients, rpn_pair
+from reference import EVERY_ANCHOR, assert_same_boxes, batch, gradients, rpn_pair, stock_rpn
+from torchvision.models.detection.image_list import ImageList
 
+import fastrpn
+from fastrpn.images import load_image
 from fastrpn.rpn.sampling import BalancedSampler
 
 
@@ -98,3 +101,15 @@ def test_results_follow_writes_through_data():
     for ours, theirs in zip(fast.parameters(), stock.parameters(), strict=True):
         ours.data.neg_(), theirs.data.neg_()
     assert_same_boxes(fast(images, features)[0], stock(images, features)[0])
+
+
+def test_trained_weights_on_real_features(runs, shapes):
+    network, sample = fastrpn.load(runs / "paper", "cpu").network, fastrpn.read_dataset(shapes)["val"][0]
+    design, image = network.architecture, load_image(sample.path)[None] / 255
+    stock = stock_rpn(design.channels, budget=EVERY_ANCHOR, sizes=design.sizes, ratios=design.ratios)
+    stock.load_state_dict(network.rpn.state_dict())
+    features = dict(enumerate(network.features(image, torch.tensor([sample.size])).attached()))
+    inputs = ImageList(image, [sample.size]), features, [{"boxes": sample.boxes}]
+    (stock_boxes, stock_losses), (boxes, losses) = stock(*inputs), fastrpn.accelerate(stock)(*inputs)
+    assert_same_boxes(boxes, stock_boxes)
+    torch.testing.assert_close(losses, stock_losses)

@@ -133,3 +133,15 @@ def test_matcher_on_a_matrix(best_anchor):
     iou = (torch.rand(4, 500) ** 4 * 10).round() / 10
     assert torch.equal(Matcher(0.7, 0.3, best_anchor)(iou), StockMatcher(0.7, 0.3, best_anchor)(iou))
     assert Matcher()(torch.zeros(0, 3)).tolist() == [-1, -1, -1]
+
+
+def test_five_thousand_boxes_on_a_large_image(device):
+    """The dense matrix would hold five billion entries, so some of its rows and columns stand in for it."""
+    grid, boxes = make_grid(2048, 2048), random_boxes(5000, 2048, 2048, 4, 200)
+    anchors, matched = listed_anchors(grid), run(Matcher(0.7, 0.3, True), grid, [{"boxes": boxes}], device)[0]
+    for iou in torchvision.ops.box_iou(boxes[:10], anchors):
+        assert (matched[iou == iou.max()] >= 0).all()
+    some = torch.randint(len(anchors), (3000,))
+    best, owner = torchvision.ops.box_iou(boxes, anchors[some]).max(0)
+    positive = (best >= 0.7) | (matched[some] >= 0)
+    assert torch.equal(matched[some], torch.where(positive, owner, torch.where(best < 0.3, -1, -2)))
