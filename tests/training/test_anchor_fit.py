@@ -4,9 +4,10 @@ import torch
 from torchvision.ops import box_iou
 
 from fastrpn.data import Sample
-from fastrpn.training.anchor_fit import STANDARD_RATIOS, STANDARD_SIZES, STRIDES, best_ious, choose_anchors
+from fastrpn.rpn.anchors import FPN_SIZES, FPN_STRIDES, RATIOS
+from fastrpn.training.anchor_fit import best_ious, choose_anchors
 
-DESIGNS = [(STRIDES, STANDARD_SIZES), ((16,), ((128, 256, 512),)), ((8, 16, 32), ((32, 45), (64, 90), (128, 180)))]
+DESIGNS = [(FPN_STRIDES, FPN_SIZES), ((16,), ((128, 256, 512),)), ((8, 16, 32), ((32, 45), (64, 90), (128, 180)))]
 
 
 def scene(width, height, count=200):
@@ -21,27 +22,25 @@ def test_best_ious_equal_a_search_of_every_anchor(strides, sizes):
     anchors = []
     for stride, level in zip(strides, sizes, strict=True):
         centres = torch.cartesian_prod(*[torch.arange(0.0, 400, stride)] * 2)
-        halves = [
-            torch.tensor([size / ratio**0.5, size * ratio**0.5]) / 2 for size in level for ratio in STANDARD_RATIOS
-        ]
+        halves = [torch.tensor([size / ratio**0.5, size * ratio**0.5]) / 2 for size in level for ratio in RATIOS]
         anchors += [torch.cat([centres - half, centres + half], dim=1) for half in halves]
     expected = box_iou(boxes, torch.cat(anchors)).amax(dim=1)
-    np.testing.assert_allclose(best_ious(boxes.numpy(), strides, sizes, STANDARD_RATIOS), expected, atol=1e-4)
+    np.testing.assert_allclose(best_ious(boxes.numpy(), strides, sizes, RATIOS), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(("strides", "sizes"), DESIGNS)
 def test_anchors_are_fitted_to_tall_thin_objects(strides, sizes):
     samples = scene(24, 170)
-    choice = choose_anchors(samples, 512, None, strides, sizes, STANDARD_RATIOS)
+    choice = choose_anchors(samples, 512, None, strides, sizes, RATIOS)
     assert choice.use_fitted and choice.standard.coverage < 0.5 and choice.fitted.coverage > 0.85
     assert (choice.sizes, choice.ratios) == choice.fitted[:2] and max(choice.ratios) > 4
     assert np.shape(choice.sizes) == np.shape(sizes) and (np.diff(np.ravel(choice.sizes)) > 0).all()
-    assert choice == choose_anchors(samples, 512, None, strides, sizes, STANDARD_RATIOS)
+    assert choice == choose_anchors(samples, 512, None, strides, sizes, RATIOS)
 
 
 def test_the_standard_anchors_stay_where_they_serve():
     samples = scene(12, 12)
     assert choose_anchors(samples, 512).use_fitted
     for choice in (choose_anchors(samples, 2048), choose_anchors(samples, 512, tile=128), choose_anchors([], 512)):
-        assert (choice.sizes, choice.ratios) == (STANDARD_SIZES, STANDARD_RATIOS)
+        assert (choice.sizes, choice.ratios) == (FPN_SIZES, RATIOS)
     assert "--tile" in choose_anchors(samples, 64).note

@@ -14,7 +14,7 @@ from torchvision.models.detection.image_list import ImageList
 from fastrpn import ops
 from fastrpn.adapters.detector import accelerate
 from fastrpn.benchmark.timing import Case, Setup
-from fastrpn.rpn.anchors import FPN_SIZES, RATIOS
+from fastrpn.rpn.anchors import FPN_SIZES, FPN_STRIDES, RATIOS
 
 
 def random_boxes(count: int, setup: Setup) -> Tensor:
@@ -41,7 +41,7 @@ def rpn_inputs(setup: Setup, batch: int, boxes: int = 0, channels_last: bool = F
         str(stride): torch.randn(batch, setup.channels, -(-height // stride), -(-width // stride), device=setup.device)
         .to(torch.bfloat16 if setup.bfloat16 else torch.float32, memory_format=layout)
         .requires_grad_()
-        for stride in (4, 8, 16, 32, 64)
+        for stride in FPN_STRIDES
     }
     return images, features, [{"boxes": random_boxes(boxes, setup)} for _ in range(batch)]
 

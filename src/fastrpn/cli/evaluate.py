@@ -25,8 +25,6 @@ from fastrpn.cli.common import (
 )
 from fastrpn.errors import InputError
 
-_BUDGETS = (10, 100, 300, 1000)
-
 
 def evaluate(
     data: Data,
@@ -43,7 +41,7 @@ def evaluate(
 ) -> None:
     """Measure class-agnostic COCO average recall."""
     from fastrpn import data as datasets
-    from fastrpn.training.recall import average_recall
+    from fastrpn.training.recall import BUDGETS, average_recall
 
     if results is not None and model is not None:
         raise InputError("Give --model or --results, not both.")
@@ -54,7 +52,7 @@ def evaluate(
         from fastrpn.proposer.loading import load
 
         proposer = load(model, device)
-        proposals: Any = (proposer(s.path, max(_BUDGETS), size=size, tile=tile) for s in tracked(samples, "Scoring"))
+        proposals: Any = (proposer(s.path, max(BUDGETS), size=size, tile=tile) for s in tracked(samples, "Scoring"))
     else:
         proposals, more = datasets.read_results(results, samples)
         notes += more
@@ -67,13 +65,11 @@ def evaluate(
     if as_json:
         typer.echo(json.dumps({"split": name, **scores, "notes": notes}, indent=2))
     else:
-        rows = [
-            (size, *(percent(recall.at(n, size)) for n in _BUDGETS)) for size in ("all", "small", "medium", "large")
-        ]
-        rows.append(("all, IoU 0.5", *(percent(recall.at(n, iou=0.5)) for n in _BUDGETS)))
+        rows = [(size, *(percent(recall.at(n, size)) for n in BUDGETS)) for size in ("all", "small", "medium", "large")]
+        rows.append(("all, IoU 0.5", *(percent(recall.at(n, iou=0.5)) for n in BUDGETS)))
         say(
             f"{name}: {scores['images']} images, {scores['objects']} objects",
-            table(("objects", *(f"AR@{n}" for n in _BUDGETS)), rows),
+            table(("objects", *(f"AR@{n}" for n in BUDGETS)), rows),
             *notes,
         )
     if report is not None:

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from fastrpn.errors import InputError
 from fastrpn.proposer.backbone import DEEPEST_STRIDE, Backbone
 from fastrpn.proposer.neck import FeaturePyramid
-from fastrpn.rpn.anchors import FPN_SIZES, RATIOS
+from fastrpn.rpn.anchors import FPN_SIZES, FPN_STRIDES, RATIOS
 from fastrpn.rpn.inputs import Pyramid
 from fastrpn.rpn.network import RegionProposalNetwork
 from fastrpn.rpn.refinement import Refiner
@@ -24,7 +24,7 @@ class Architecture:
     backbone: str = "resnet18"
     size_option: str = "none"  # a key of `backbone.SIZE_OPTIONS`
     channels: int = 64
-    strides: tuple[int, ...] = (4, 8, 16, 32, 64)
+    strides: tuple[int, ...] = FPN_STRIDES
     sizes: tuple[tuple[float, ...], ...] = FPN_SIZES
     ratios: tuple[float, ...] = RATIOS
     refine: bool = False

@@ -13,6 +13,7 @@ from fastrpn.ops.grid import AnchorGrid
 from fastrpn.rpn.inputs import FeatureMaps, Images, Pyramid, batch_of, sizes_of
 
 PerLevel = Sequence[float] | Sequence[Sequence[float]]
+FPN_STRIDES = (4, 8, 16, 32, 64)
 FPN_SIZES = ((32,), (64,), (128,), (256,), (512,))
 RATIOS = (0.5, 1.0, 2.0)
 

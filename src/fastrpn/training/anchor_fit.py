@@ -12,12 +12,10 @@ import numpy as np
 
 from fastrpn.data.dataset import Sample
 from fastrpn.images import scale_for
+from fastrpn.rpn.anchors import FPN_SIZES, FPN_STRIDES, RATIOS
 
 Sizes = tuple[tuple[float, ...], ...]
 
-STRIDES = (4, 8, 16, 32, 64)
-STANDARD_SIZES: Sizes = ((32,), (64,), (128,), (256,), (512,))
-STANDARD_RATIOS = (0.5, 1.0, 2.0)
 
 COVERED_IOU = 0.5
 GOOD_COVERAGE = 0.9
@@ -68,9 +66,9 @@ def choose_anchors(
     samples: Sequence[Sample],
     size: int,
     tile: int | None = None,
-    strides: Sequence[int] = STRIDES,
-    standard_sizes: Sequence[Sequence[float]] = STANDARD_SIZES,
-    standard_ratios: Sequence[float] = STANDARD_RATIOS,
+    strides: Sequence[int] = FPN_STRIDES,
+    standard_sizes: Sequence[Sequence[float]] = FPN_SIZES,
+    standard_ratios: Sequence[float] = RATIOS,
 ) -> AnchorChoice:
     """The standard anchors, or fitted ones where those cover poorly. The same samples give the same answer.
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from fastrpn.data import Dataset, Sample, describe_duplicates, find_duplicates, training_split
 from fastrpn.errors import InputError
-from fastrpn.training.anchor_fit import STANDARD_RATIOS, STANDARD_SIZES, STRIDES, choose_anchors, resized_boxes
+from fastrpn.rpn.anchors import FPN_SIZES, FPN_STRIDES, RATIOS
+from fastrpn.training.anchor_fit import choose_anchors, resized_boxes
 
 _PERCENTILES = {"min": 0, "p5": 5, "median": 50, "p95": 95, "max": 100}
 
@@ -16,9 +17,9 @@ def inspect_dataset(
     dataset: Dataset,
     size: int,
     tile: int | None = None,
-    strides: Sequence[int] = STRIDES,
-    standard_sizes: Sequence[Sequence[float]] = STANDARD_SIZES,
-    standard_ratios: Sequence[float] = STANDARD_RATIOS,
+    strides: Sequence[int] = FPN_STRIDES,
+    standard_sizes: Sequence[Sequence[float]] = FPN_SIZES,
+    standard_ratios: Sequence[float] = RATIOS,
 ) -> dict[str, Any]:
     """Counts, problems, box sizes and anchor coverage, ready for `json.dumps`.
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from fastrpn.data import Sample, describe_duplicates, find_duplicates, read_dataset, training_split
 from fastrpn.errors import InputError
+from fastrpn.files import StrPath
 from fastrpn.proposer.predictor import check_sizes
 from fastrpn.training.batches import Batches
 from fastrpn.training.loop import Loop, Reporter
@@ -17,10 +18,8 @@ from fastrpn.training.recipes import new_network, prepare
 from fastrpn.training.run_folder import Record, RunFolder, restore_optimizer
 from fastrpn.training.settings import Settings
 
-PathLike = str | os.PathLike[str]
 
-
-def _read(data: Sequence[PathLike], reporter: Reporter, **reading: Any) -> tuple[list[Sample], list[Sample]]:
+def _read(data: Sequence[StrPath], reporter: Reporter, **reading: Any) -> tuple[list[Sample], list[Sample]]:
     training: list[Sample] = []
     validation: list[Sample] = []
     for path in data:
@@ -53,8 +52,8 @@ def _check_resumable(record: Record, asked: dict[str, Any], data: str, processes
 
 
 def train(
-    data: PathLike | Sequence[PathLike],
-    out: PathLike,
+    data: StrPath | Sequence[StrPath],
+    out: StrPath,
     *,
     resume: bool = False,
     overwrite: bool = False,
