@@ -46,7 +46,7 @@ def test_forked_children():
 
 
 RANK = """
-import sys, torch
+import gc, sys, torch
 from reference import EVERY_ANCHOR, batch, rpn_pair
 rank, folder = int(sys.argv[1]), sys.argv[2]
 torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
@@ -58,6 +58,10 @@ for options in ({}, {"proposals": False}):
     sum(ranks[0](*inputs)[1].values()).backward()
     sum(ranks[1](*inputs, **options)[1].values()).backward()
     torch.testing.assert_close(*([parameter.grad for parameter in rpn.parameters()] for rpn in ranks))
+torch.distributed.barrier()
+del ranks
+gc.collect()
+torch.distributed.destroy_process_group()  # joins gloo's threads, which abort if they outlive the interpreter
 """
 
 
