@@ -42,9 +42,10 @@ def test_list_form_in_eval(rpn, device):
     assert counter.frame_count <= 2
 
 
-def test_list_form_in_training_never_recompiles_for_box_counts(rpn, device):
+@pytest.mark.parametrize("in_a_caller", [False, True])
+def test_list_form_in_training_never_recompiles_for_box_counts(rpn, device, in_a_caller):
     counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(rpn, fullgraph=True, backend=counter)
+    compiled = torch.compile((lambda *given: rpn(*given)) if in_a_caller else rpn, fullgraph=True, backend=counter)
     for size, boxes in zip(itertools.cycle(SIZES), itertools.product([3, 0, 1, 7], repeat=2)):
         given = inputs(size, device, boxes)
         ours, eager = seeded(compiled, *given), seeded(rpn, *given)
@@ -54,6 +55,19 @@ def test_list_form_in_training_never_recompiles_for_box_counts(rpn, device):
     given[2][1]["boxes"][0] = 0
     with pytest.raises(InputError, match="Image 1"):
         compiled(*given)
+
+
+@pytest.mark.parametrize("proposals", [True, False])
+def test_list_form_stays_under_the_limit_for_any_batch_and_ignore_regions(device, proposals):
+    torch._dynamo.reset()
+    rpn, counter = rpn_pair(device, **TWO_LEVELS)[1], CompileCounterWithBackend("eager")
+    compiled = torch.compile(rpn, fullgraph=True, backend=counter)
+    for step, count in enumerate([2, 2, 3, 1, 4, 1, 5, 6, 7, 8, 9, 10, 11, 3, 3, 1, 1, 2]):
+        given = inputs(SIZES[step % 3], device, [(step + at) % 4 for at in range(count)])
+        for target in given[2][step % 5 :: 2] if step > 3 else ():
+            target["ignore_boxes"] = target["boxes"] * 1.5
+        torch.testing.assert_close(seeded(compiled, *given, proposals), seeded(rpn, *given, proposals))
+    assert counter.frame_count <= 6
 
 
 def test_padded_form(rpn, device):

@@ -8,9 +8,11 @@ from torchvision.models.detection.rpn import RegionProposalNetwork
 
 from fastrpn.adapters.bridge import TorchvisionEngine
 from fastrpn.ops.dispatch import exporting_to_onnx
+from fastrpn.rpn.batch import Batch
+from fastrpn.rpn.dynamo import list_work, outside_graph
 from fastrpn.rpn.engine import Engine
 from fastrpn.rpn.head import check_anchor_count
-from fastrpn.rpn.inputs import FeatureMaps, Images, Pyramid
+from fastrpn.rpn.inputs import FeatureMaps, Images
 from fastrpn.rpn.interface import RPNInterface
 from fastrpn.rpn.stock import forward_is_patched, warn_custom
 from fastrpn.rpn.targets import Targets
@@ -34,17 +36,22 @@ class AcceleratedRPN(RPNInterface, RegionProposalNetwork):
     stock_class: type = RegionProposalNetwork
     loss, match, propose = map(_UnlessRegistered, ("loss", "match", "propose"))  # type: ignore[assignment]
 
-    def _engine(self, images: Images, features: Pyramid, targets: Targets | None) -> Engine:
-        return TorchvisionEngine(self, images, features, targets)
+    def _engine(self, batch: Batch) -> Engine:
+        return TorchvisionEngine(self, batch)
 
+    @list_work
+    def _needs_stock_forward(self) -> bool:
+        if patched := forward_is_patched():
+            warn_custom(self, "forward")
+        return patched or torch.jit.is_tracing() or exporting_to_onnx()  # torchvision's code has branches for these
+
+    @outside_graph
     def forward(
         self, images: Images, features: FeatureMaps, targets: Targets | None = None, proposals: bool = True
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
-        if forward_is_patched():
-            warn_custom(self, "forward")
-        elif not torch.jit.is_tracing() and not exporting_to_onnx():  # torchvision's code has branches for these
-            return super().forward(images, features, targets, proposals)
-        return RegionProposalNetwork.forward(self, images, features, targets)
+        if self._needs_stock_forward():
+            return RegionProposalNetwork.forward(self, images, features, targets)
+        return super().forward(images, features, targets, proposals)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         if isinstance(deltas := getattr(self.head, "bbox_pred", None), nn.Conv2d):

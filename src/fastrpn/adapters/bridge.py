@@ -16,8 +16,9 @@ from fastrpn.ops.grid import AnchorGrid
 from fastrpn.ops.matching import IGNORED, NEGATIVE, POSITIVE, spare_ignored
 from fastrpn.rpn.anchors import check_levels
 from fastrpn.rpn.assignment import Matcher, Matches
+from fastrpn.rpn.batch import Batch
 from fastrpn.rpn.coder import BoxCoder
-from fastrpn.rpn.engine import Engine
+from fastrpn.rpn.engine import check_head
 from fastrpn.rpn.head import read_head
 from fastrpn.rpn.inputs import Images, Pyramid, batch_of, sizes_of
 from fastrpn.rpn.losses import SampledObjective, matched_boxes
@@ -25,7 +26,7 @@ from fastrpn.rpn.outputs import ModuleOutputs
 from fastrpn.rpn.sampling import BalancedSampler
 from fastrpn.rpn.selection import PaddedProposals, Selector
 from fastrpn.rpn.stock import is_stock, keeps_functions, keeps_methods, warn_custom
-from fastrpn.rpn.targets import GroundTruth, Targets
+from fastrpn.rpn.targets import GroundTruth
 
 
 def _unrounded(generator: Any) -> list[Tensor]:
@@ -62,42 +63,37 @@ def _count(budget: Any) -> int:
     return 1 << 40 if budget is None else budget if isinstance(budget, int) else int(budget)
 
 
-class TorchvisionEngine(Engine):
-    """Each step runs on the engine if every part it replaces is stock, and through the module's methods if not."""
+class TorchvisionEngine:
+    """Each step runs on our parts if all that they replace is stock, and through the module's methods if not."""
 
-    def __init__(self, rpn: Any, images: Images, features: Pyramid, targets: Targets | None) -> None:
-        self.rpn, self.images, self.features, self.targets = rpn, images, features, targets
-        self.head = read_head(rpn.head, features)
-        grid = _read_grid(rpn.anchor_generator, images, features)
-        self.on_grid = grid is not None
-        if grid is not None:
-            self.grid = grid
+    def __init__(self, rpn: Any, batch: Batch) -> None:
+        self.rpn, self.batch, self.features = rpn, batch, Pyramid.of(batch.features)
+        self.head = read_head(rpn.head, self.features)
+        self.grid = _read_grid(rpn.anchor_generator, batch.images, self.features)
         self._anchors: list[Tensor] | None = None
 
-    def _all_stock(self, parts: dict[str, bool]) -> bool:
-        custom = [name for name, stock in {"anchor_generator": self.on_grid, **parts}.items() if not stock]
+    def _grid_if_stock(self, parts: dict[str, bool]) -> AnchorGrid | None:
+        """The grid, unless it or one of these parts is customised."""
+        custom = [name for name, stock in {"anchor_generator": self.grid is not None, **parts}.items() if not stock]
         for name in custom:
             warn_custom(self.rpn, name)
-        return not custom
+        return None if custom else self.grid
 
     def _keeps(self, *methods: str) -> bool:
         return keeps_methods(self.rpn, RegionProposalNetwork, *methods)
 
-    def _stock_coder(self) -> bool:
-        coder = self.rpn.box_coder
-        if stock := is_stock(coder, _utils.BoxCoder) and keeps_functions(_utils, "encode_boxes"):
-            self.coder = BoxCoder(coder.weights, coder.bbox_xform_clip)
-        return stock
+    def _coder_parts(self) -> dict[str, bool]:
+        return {"box_coder": is_stock(self.rpn.box_coder, _utils.BoxCoder) and keeps_functions(_utils, "encode_boxes")}
 
-    def _stock_assignment(self) -> bool:
-        rpn = self.rpn
-        return self._all_stock(
-            {
-                "assign_targets_to_anchors": self._keeps("assign_targets_to_anchors"),
-                "box_similarity": rpn.box_similarity is box_ops.box_iou and keeps_functions(box_ops, "box_iou"),
-                "proposal_matcher": is_stock(rpn.proposal_matcher, _utils.Matcher),
-            }
-        )
+    def _assignment_parts(self) -> dict[str, bool]:
+        return {
+            "assign_targets_to_anchors": self._keeps("assign_targets_to_anchors"),
+            "box_similarity": self.rpn.box_similarity is box_ops.box_iou and keeps_functions(box_ops, "box_iou"),
+            "proposal_matcher": is_stock(self.rpn.proposal_matcher, _utils.Matcher),
+        }
+
+    def _coder(self) -> BoxCoder:
+        return BoxCoder(self.rpn.box_coder.weights, self.rpn.box_coder.bbox_xform_clip)
 
     def _matcher(self) -> Matcher:
         matcher = self.rpn.proposal_matcher
@@ -105,10 +101,10 @@ class TorchvisionEngine(Engine):
 
     def anchors(self) -> list[Tensor]:
         if self._anchors is None:
-            if self.on_grid:
+            if self.grid is not None:
                 self._anchors = [self.grid.all_anchors()] * self.features.batch
             else:
-                images = self.images
+                images = self.batch.images
                 images = ImageList(images, list(sizes_of(images))) if isinstance(images, Tensor) else images
                 self._anchors = [widen(some) for some in self.rpn.anchor_generator(images, self.features.attached())]
         return self._anchors
@@ -119,11 +115,16 @@ class TorchvisionEngine(Engine):
         plain_filter = (
             plain_ops and keeps_functions(_utils, "_topk_min") and self._keeps("filter_proposals", "_get_top_n_idx")
         )
-        if self._all_stock({"box_coder": self._stock_coder(), "filter_proposals": plain_filter}):
-            before, after = (_count(budget) for budget in (rpn.pre_nms_top_n(), rpn.post_nms_top_n()))
-            self.selector = Selector(before, after, rpn.nms_thresh, rpn.score_thresh, rpn.min_size)
-            return super().propose(image_sizes)
-        outputs = self.head.everywhere()
+        grid = self._grid_if_stock({**self._coder_parts(), "filter_proposals": plain_filter})
+        if grid is None:
+            return self._propose_by_module(image_sizes)
+        check_head(self.head, grid)
+        before, after = (_count(budget) for budget in (rpn.pre_nms_top_n(), rpn.post_nms_top_n()))
+        selector = Selector(before, after, rpn.nms_thresh, rpn.score_thresh, rpn.min_size)
+        return selector(grid, self.head.everywhere(), self._coder(), image_sizes)
+
+    def _propose_by_module(self, image_sizes: Tensor) -> PaddedProposals:
+        rpn, outputs = self.rpn, self.head.everywhere()
         decoded = rpn.box_coder.decode(outputs[..., 1:].reshape(-1, 4), self.anchors()).view(len(outputs), -1, 4)
         cells = [height * width for height, width in self.features.sizes]
         per_level = [count * outputs.shape[1] // sum(cells) for count in cells]
@@ -136,16 +137,16 @@ class TorchvisionEngine(Engine):
         return PaddedProposals(pad_sequence(boxes, batch_first=True), pad_sequence(scores, batch_first=True), counts)
 
     def _assign_by_module(self, truth: GroundTruth) -> tuple[list[Tensor], list[Tensor]]:
-        if self.targets is None:
+        if self.batch.targets is None:
             raise InputError("A customised assignment reads the list of targets: call loss, not loss_padded.")
-        labels, boxes = self.rpn.assign_targets_to_anchors(self.anchors(), self.targets)
+        labels, boxes = self.rpn.assign_targets_to_anchors(self.anchors(), self.batch.targets)
         if truth.ignore_boxes is not None:
             labels = [spare_ignored(*image) for image in zip(labels, self.anchors(), truth.ignore_boxes, strict=True)]
         return labels, boxes
 
     def match(self, truth: GroundTruth) -> Matches:
-        if self._stock_assignment():
-            return self._matcher().match(self.grid, truth)
+        if (grid := self._grid_if_stock(self._assignment_parts())) is not None:
+            return self._matcher().match(grid, truth)
         labels, matched = (torch.stack(part) for part in self._assign_by_module(truth))
         index = torch.zeros_like(labels, dtype=torch.int64)
         for image, positive in enumerate(labels >= POSITIVE):
@@ -154,18 +155,22 @@ class TorchvisionEngine(Engine):
         return Matches(kinds.to(torch.int8), index)
 
     def losses(self, truth: GroundTruth) -> dict[str, Tensor]:
-        rpn, sampler = self.rpn, self.rpn.fg_bg_sampler
+        sampler = self.rpn.fg_bg_sampler
         parts = {
-            "box_coder": self._stock_coder(),
+            **self._coder_parts(),
+            **self._assignment_parts(),
             "compute_loss": self._keeps("compute_loss"),
             "fg_bg_sampler": is_stock(sampler, _utils.BalancedPositiveNegativeSampler),
         }
-        stock_assignment = self._stock_assignment()
-        if self._all_stock(parts) and stock_assignment:
-            balanced = BalancedSampler(sampler.batch_size_per_image, sampler.positive_fraction)
-            self.objective = SampledObjective(self._matcher(), balanced)
-            return super().losses(truth)
-        if stock_assignment:
+        if (grid := self._grid_if_stock(parts)) is None:
+            return self._losses_by_module(truth)
+        check_head(self.head, grid)
+        balanced = BalancedSampler(sampler.batch_size_per_image, sampler.positive_fraction)
+        return SampledObjective(self._matcher(), balanced)(self.head, grid, self._coder(), truth)
+
+    def _losses_by_module(self, truth: GroundTruth) -> dict[str, Tensor]:
+        rpn = self.rpn
+        if self._grid_if_stock(self._assignment_parts()) is not None:
             matches = self.match(truth)
             every = torch.arange(matches.labels.shape[1], device=truth.boxes.device).expand_as(matches.labels)
             positives_only = Matches(matches.labels, matches.gt_index * (matches.labels == POSITIVE))

@@ -63,7 +63,9 @@ def op(fake: Callable[..., Any], *packages: str) -> Callable[[Function], Functio
                     return result
             return plain(*args)
 
-        registered = torch.library.custom_op(f"fastrpn::{plain.__name__}", run, mutates_args=())
+        # Bodies keep small tables between calls, which Inductor's CUDA graphs forbid in their memory pool.
+        tags = (torch.Tag.cudagraph_unsafe,)
+        registered = torch.library.custom_op(f"fastrpn::{plain.__name__}", run, mutates_args=(), tags=tags)
         registered.register_fake(fake)
 
         @functools.wraps(plain)

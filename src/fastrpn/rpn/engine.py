@@ -1,5 +1,7 @@
 """The RPN on one batch, in padded tensors. It owns no parameters: modules build one for each call."""
 
+from typing import Protocol
+
 from torch import Tensor
 
 from fastrpn.errors import InputError
@@ -21,7 +23,21 @@ def check_head(head: HeadOutputs, grid: AnchorGrid) -> None:
         )
 
 
-class Engine:
+class Engine(Protocol):
+    """What the RPN's calls ask for."""
+
+    head: HeadOutputs
+
+    def propose(self, image_sizes: Tensor) -> PaddedProposals: ...
+
+    def match(self, truth: GroundTruth) -> Matches: ...
+
+    def losses(self, truth: GroundTruth) -> dict[str, Tensor]: ...
+
+
+class GridEngine:
+    """An engine of our own parts."""
+
     def __init__(
         self, head: HeadOutputs, grid: AnchorGrid, coder: BoxCoder, selector: Selector, objective: Objective
     ) -> None:

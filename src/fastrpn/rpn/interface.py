@@ -6,11 +6,31 @@ from torch import Tensor
 from fastrpn.errors import InputError
 from fastrpn.ops.constants import constant
 from fastrpn.rpn.assignment import Matches
+from fastrpn.rpn.batch import Batch, read_batch, read_truth
 from fastrpn.rpn.checks import checked_losses, checked_parts, read_counts, vital_sums
+from fastrpn.rpn.dynamo import list_work, outside_graph
 from fastrpn.rpn.engine import Engine
-from fastrpn.rpn.inputs import FeatureMaps, Images, Pyramid, sizes_of
+from fastrpn.rpn.inputs import FeatureMaps, Images, Pyramid, batch_of
 from fastrpn.rpn.selection import PaddedProposals, Proposals
 from fastrpn.rpn.targets import GroundTruth, Targets
+
+Losses = dict[str, Tensor]
+
+
+@list_work
+def _cut(padded: PaddedProposals, truth: GroundTruth | None, sums: list[Tensor]) -> list[Proposals]:
+    """The one read from the device: the counts, and whether the boxes and the training are sound."""
+    return padded.split(read_counts(padded.counts, *checked_parts(truth), sums, 0).tolist())
+
+
+@list_work
+def _boxes_alone(found: list[Proposals]) -> list[Tensor]:
+    return [some.boxes for some in found]
+
+
+@list_work
+def _checked(losses: Losses, truth: GroundTruth) -> Losses:
+    return checked_losses(losses, truth, wait=True)
 
 
 class RPNInterface:
@@ -18,55 +38,62 @@ class RPNInterface:
 
     training: bool
 
-    def _engine(self, images: Images, features: Pyramid, targets: Targets | None) -> Engine:
+    def _engine(self, batch: Batch) -> Engine:
         raise NotImplementedError
 
-    def _start(self, images: Images, features: FeatureMaps, targets: Targets | None = None) -> tuple[Engine, Pyramid]:
-        pyramid, batch = Pyramid.of(features), len(sizes_of(images))
-        if batch != pyramid.batch or not batch:
-            raise InputError(f"There are {batch} image(s) and the feature maps hold {pyramid.batch}.")
-        return self._engine(images, pyramid, targets), pyramid
+    # A method for each job, because Dynamo limits the compilations of each function.
 
-    def _run(
-        self, images: Images, features: FeatureMaps, targets: Targets | None, with_losses: bool
-    ) -> tuple[list[Proposals], dict[str, Tensor]]:
-        engine, pyramid = self._start(images, features, targets)
-        padded = engine.propose(constant(sizes_of(images), torch.float32, pyramid.device))
-        truth = GroundTruth.of(targets, pyramid.batch, pyramid.device) if with_losses else None
-        losses = {} if truth is None else engine.losses(truth)
-        sums = vital_sums(losses, engine.head.everywhere()) if with_losses else []
-        return padded.split(read_counts(padded.counts, *checked_parts(truth), sums, 0).tolist()), losses
+    def _padded_proposals(self, batch: Batch) -> PaddedProposals:
+        return self._engine(batch).propose(batch.image_sizes)
 
+    def _padded_losses(self, batch: Batch, truth: GroundTruth) -> Losses:
+        return self._engine(batch).losses(truth)
+
+    def _padded_step(self, batch: Batch, truth: GroundTruth) -> tuple[PaddedProposals, Losses, list[Tensor]]:
+        engine = self._engine(batch)
+        padded, losses = engine.propose(batch.image_sizes), engine.losses(truth)
+        return padded, losses, vital_sums(losses, engine.head.everywhere())
+
+    @outside_graph
+    def _run(self, batch: Batch, with_losses: bool) -> tuple[list[Proposals], Losses]:
+        if not with_losses:
+            return _cut(self._padded_proposals(batch), None, []), {}
+        truth = read_truth(batch)
+        padded, losses, sums = self._padded_step(batch, truth)
+        return _cut(padded, truth, sums), losses
+
+    @outside_graph
     def forward(
         self, images: Images, features: FeatureMaps, targets: Targets | None = None, proposals: bool = True
-    ) -> tuple[list[Tensor], dict[str, Tensor]]:
+    ) -> tuple[list[Tensor], Losses]:
         """Each image's boxes and, in training mode, the losses.
 
         With `proposals=False`, the losses alone in either mode: `loss` in a form that DistributedDataParallel sees.
         """
         if not proposals:
             return [], RPNInterface.loss(self, images, features, targets)
-        found, losses = self._run(images, features, targets, self.training)
-        return [some.boxes for some in found], losses
+        found, losses = self._run(read_batch(images, features, targets), self.training)
+        return _boxes_alone(found), losses
 
     @torch.no_grad()
     def propose(self, images: Images, features: FeatureMaps) -> list[Proposals]:
         """Each image's boxes and scores, best first, within the current mode's budgets."""
-        return self._run(images, features, None, False)[0]
+        return self._run(read_batch(images, features), False)[0]
 
-    def loss(self, images: Images, features: FeatureMaps, targets: Targets | None) -> dict[str, Tensor]:
+    @outside_graph
+    def loss(self, images: Images, features: FeatureMaps, targets: Targets | None) -> Losses:
         """The losses, in either mode, without the dense pass that proposals need."""
-        engine, pyramid = self._start(images, features, targets)
-        truth = GroundTruth.of(targets, pyramid.batch, pyramid.device)
-        return checked_losses(engine.losses(truth), truth, wait=True)
+        batch = read_batch(images, features, targets)
+        truth = read_truth(batch)
+        return _checked(self._padded_losses(batch, truth), truth)
 
     @torch.no_grad()
     def match(self, images: Images, features: FeatureMaps, targets: Targets) -> list[Matches]:
         """Each image's anchor labels before sampling, in torchvision's anchor order."""
-        engine, pyramid = self._start(images, features, targets)
-        truth = GroundTruth.of(targets, pyramid.batch, pyramid.device)
+        batch = read_batch(images, features, targets)
+        truth = read_truth(batch)
         read_counts(truth.counts, *checked_parts(truth), [], 0)
-        return [Matches(*image) for image in zip(*engine.match(truth), strict=True)]
+        return [Matches(*image) for image in zip(*self._engine(batch).match(truth), strict=True)]
 
     @torch.no_grad()
     def propose_padded(self, images: Tensor, features: FeatureMaps, image_sizes: Tensor) -> PaddedProposals:
@@ -74,10 +101,11 @@ class RPNInterface:
         pyramid = Pyramid.of(features)
         if image_sizes.shape != (pyramid.batch, 2):
             raise InputError(f"image_sizes must be [{pyramid.batch}, 2]; got {list(image_sizes.shape)}.")
-        return self._engine(images, pyramid, None).propose(image_sizes.to(pyramid.device))
+        return self._padded_proposals(Batch(images, pyramid, image_sizes.to(pyramid.device)))
 
-    def loss_padded(self, images: Tensor, features: FeatureMaps, truth: GroundTruth) -> dict[str, Tensor]:
+    def loss_padded(self, images: Tensor, features: FeatureMaps, truth: GroundTruth) -> Losses:
         """`loss` in fixed shapes, without reading from the device."""
         pyramid = Pyramid.of(features)
         truth = truth.fitted(pyramid.batch, pyramid.device)
-        return checked_losses(self._engine(images, pyramid, None).losses(truth), truth, wait=False)
+        whole = constant(tuple(batch_of(images).shape[-2:]), torch.float32, pyramid.device).expand(pyramid.batch, 2)
+        return checked_losses(self._padded_losses(Batch(images, pyramid, whole), truth), truth, wait=False)

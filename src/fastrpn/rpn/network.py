@@ -7,16 +7,16 @@ from torch import nn
 from fastrpn.errors import InputError
 from fastrpn.rpn.anchors import FPN_SIZES, RATIOS, AnchorGenerator, PerLevel
 from fastrpn.rpn.assignment import Matcher
+from fastrpn.rpn.batch import Batch
 from fastrpn.rpn.coder import BoxCoder
-from fastrpn.rpn.engine import Engine
+from fastrpn.rpn.engine import Engine, GridEngine
 from fastrpn.rpn.head import RPNHead, read_head
-from fastrpn.rpn.inputs import Images, Pyramid, batch_of
+from fastrpn.rpn.inputs import Pyramid, batch_of
 from fastrpn.rpn.interface import RPNInterface
 from fastrpn.rpn.losses import Objective, SampledObjective
 from fastrpn.rpn.refinement import Refiner, RefiningEngine
 from fastrpn.rpn.sampling import BalancedSampler
 from fastrpn.rpn.selection import Selector
-from fastrpn.rpn.targets import Targets
 
 Budget = int | Mapping[str, int]
 
@@ -86,10 +86,12 @@ class RegionProposalNetwork(RPNInterface, nn.Module):
         self.post_nms_top_n = _per_mode("post_nms_top_n", post_nms_top_n)
         self.nms_thresh, self.score_thresh, self.min_size = nms_thresh, score_thresh, min_size
 
-    def _engine(self, images: Images, features: Pyramid, targets: Targets | None) -> Engine:
-        mode = "training" if self.training else "testing"
+    def _engine(self, batch: Batch) -> Engine:
+        mode, features = "training" if self.training else "testing", Pyramid.of(batch.features)
         budgets = self.pre_nms_top_n[mode], self.post_nms_top_n[mode]
         selector = Selector(*budgets, self.nms_thresh, self.score_thresh, self.min_size)
-        grid = self.anchor_generator.grid(batch_of(images).shape[-2:], features)
+        grid = self.anchor_generator.grid(batch_of(batch.images).shape[-2:], features)
         parts = read_head(self.head, features), grid, self.box_coder, selector, self.objective
-        return Engine(*parts) if self.refiner is None else RefiningEngine(self.refiner, images, features, *parts)
+        if self.refiner is None:
+            return GridEngine(*parts)
+        return RefiningEngine(self.refiner, features.maps, batch.image_sizes, *parts)

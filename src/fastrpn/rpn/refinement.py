@@ -7,13 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fastrpn.ops.boxes import clip_boxes, paired_iou, pick, widen
-from fastrpn.ops.constants import constant
 from fastrpn.ops.grid import drop_unfit
 from fastrpn.ops.matching import mostly_inside
 from fastrpn.ops.pooling import sample_boxes
 from fastrpn.rpn.coder import BoxCoder
-from fastrpn.rpn.engine import Engine
-from fastrpn.rpn.inputs import Images, Pyramid, sizes_of
+from fastrpn.rpn.engine import GridEngine
 from fastrpn.rpn.quality import quality_losses
 from fastrpn.rpn.selection import PaddedProposals
 from fastrpn.rpn.targets import GroundTruth
@@ -62,12 +60,12 @@ def decay_overlapping(boxes: Tensor, scores: Tensor) -> Tensor:
     return scores * torch.exp(-(squared - squared.amax(2)[:, None]).amax(2).clamp(min=0))
 
 
-class RefiningEngine(Engine):
+class RefiningEngine(GridEngine):
     """The engine, then the refiner on its best proposals."""
 
-    def __init__(self, refiner: Refiner, images: Images, features: Pyramid, *parts: Any) -> None:
+    def __init__(self, refiner: Refiner, maps: list[Tensor], image_sizes: Tensor, *parts: Any) -> None:
         super().__init__(*parts)
-        self.refiner, self.images, self.maps = refiner, images, features.maps
+        self.refiner, self.maps, self.image_sizes = refiner, maps, image_sizes
 
     def _first_pass(self, image_sizes: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Boxes, scores, and which rows are real."""
@@ -92,7 +90,7 @@ class RefiningEngine(Engine):
 
     def losses(self, truth: GroundTruth) -> dict[str, Tensor]:
         losses, device = super().losses(truth), truth.boxes.device
-        boxes, _, used = self._first_pass(constant(sizes_of(self.images), torch.float32, device), self.refiner.boxes)
+        boxes, _, used = self._first_pass(self.image_sizes, self.refiner.boxes)
         present = torch.arange(truth.boxes.shape[1], device=device) < truth.counts[:, None]
         iou, nearest = (paired_iou(boxes[:, :, None], truth.boxes[:, None]).nan_to_num(0) * present[:, None]).max(2)
         positive = used & (iou >= _POSITIVE_IOU)

@@ -12,9 +12,9 @@ from fastrpn.errors import InputError
 from fastrpn.ops.boxes import wide, widen
 from fastrpn.ops.constants import constant
 from fastrpn.ops.dispatch import op
+from fastrpn.rpn.dynamo import of_any_box_count, trace_any_box_count
 
 Targets = Sequence[Mapping[str, Tensor]]
-_BOX_SOURCES = r",.*\['(ignore_)?boxes'\]$"
 
 
 class GroundTruth(NamedTuple):
@@ -32,14 +32,14 @@ class GroundTruth(NamedTuple):
             raise InputError("targets should not be None: the losses need each image's boxes.")
         if len(targets) != batch:
             raise InputError(f"There are {batch} image(s) but {len(targets)} target(s).")
-        boxes = pad_boxes([_boxes_of(target, "boxes", at, device) for at, target in enumerate(targets)], "boxes")
+        boxes = _padded([_boxes_of(target, "boxes", at, device) for at, target in enumerate(targets)], "boxes")
         if not any("ignore_boxes" in target for target in targets):
             return GroundTruth(*boxes)
         regions = [
             _boxes_of(target, "ignore_boxes", at, device) if "ignore_boxes" in target else boxes[0].new_zeros(0, 4)
             for at, target in enumerate(targets)
         ]
-        return GroundTruth(*boxes, *pad_boxes(regions, "ignore_boxes"))
+        return GroundTruth(*boxes, *_padded(regions, "ignore_boxes"))
 
     def fitted(self, batch: int, device: torch.device) -> "GroundTruth":
         """A caller's own padded tensors, checked for shape, on the device, and with at least one row."""
@@ -54,28 +54,22 @@ class GroundTruth(NamedTuple):
         return GroundTruth(F.pad(widen(boxes), (0, 0, 0, 1)), counts, regions, region_counts)
 
 
-@torch.compiler.assume_constant_result
-def _trace_any_box_count(on: bool) -> bool:
-    """While on, Dynamo traces the targets' boxes as of unknown size. This runs during tracing only.
-
-    It would otherwise compile anew for each mix of images with no box, one box and more, until it gave up.
-    """
-    others = torch.compiler.config.unbacked_sources.removesuffix(_BOX_SOURCES)
-    torch.compiler.config.unbacked_sources = others + _BOX_SOURCES * on
-    return on
-
-
 def _boxes_of(target: Mapping[str, Tensor], key: str, image: int, device: torch.device) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
-        _trace_any_box_count(True)
+        trace_any_box_count(True)
         try:
             return target[key].detach().to(device)
         finally:
-            _trace_any_box_count(False)
+            trace_any_box_count(False)
     boxes = target.get(key)
     if not isinstance(boxes, Tensor):
         raise InputError(f'Image {image}: targets[{image}]["{key}"] must be a tensor [N, 4]; got {boxes!r:.80}.')
     return boxes.detach().to(device, non_blocking=device.type == "cuda")
+
+
+def _padded(boxes: list[Tensor], key: str) -> tuple[Tensor, Tensor]:
+    padded, counts = pad_boxes(boxes, key)
+    return of_any_box_count(padded), counts
 
 
 def _padded_dtype(boxes: list[Tensor]) -> torch.dtype:
@@ -100,4 +94,6 @@ def pad_boxes(boxes: list[Tensor], key: str) -> tuple[Tensor, Tensor]:
     rows = [some.as_subclass(Tensor).to(dtype).reshape(-1, 4) for some in boxes]
     if max(counts) < 2:
         rows.append(rows[0].new_zeros(2, 4))
-    return pad_sequence(rows, batch_first=True)[: len(boxes)], constant(counts, torch.int64, rows[0].device).clone()
+    padded = pad_sequence(rows, batch_first=True)
+    padded = padded if len(rows) == len(boxes) else padded[:-1].clone()  # Dynamo would guard on a view's base
+    return padded, constant(counts, torch.int64, padded.device).clone()
