@@ -6,7 +6,7 @@ import torch
 from reference import random_boxes
 
 from fastrpn import AnchorGenerator
-from fastrpn.ops import convolution, dispatch, grid, matching, patches, ranking, suppression
+from fastrpn.ops import convolution, dispatch, grid, matching, patches, ranking, shuffling, suppression
 from fastrpn.rpn import checks, targets
 
 
@@ -22,7 +22,8 @@ def op_samples(device="cpu", dtype=torch.float32):
             grid.anchors_at: (templates, levels, index),
             grid.decode_anchors: (templates, levels, *decoding),
             matching.match_grid: (templates, levels, boxes, counts, boxes / 2, bounds, 0.3, 0.7, True, False),
-            ranking.top_k: (torch.randn(2, anchors), [288, 72], [50, 50], True),
+            ranking.top_k: (torch.randn(2, anchors), [288, 72], [50, 50]),
+            shuffling.deal: (torch.randint(-1, 2, (2, anchors)), torch.rand(2, 2, 9).double()),
             suppression.suppress: (boxes[0], scores[0], torch.randint(2, (5,)), 0.5, 3),
             suppression.suppress_padded: (boxes, scores, [3, 2], 0.5, 4),
             patches.read_patches: (maps, index),

@@ -101,9 +101,10 @@ def test_scripting_asks_for_restore():
     assert len(torch.jit.script(fastrpn.restore(model))(sample()[0])[1]) == 2
 
 
+@pytest.mark.parametrize("name", ["fasterrcnn_resnet50_fpn_v2", "maskrcnn_resnet50_fpn"])
 @torch.no_grad()
-def test_other_convolutions_give_the_same_and_are_restored():
-    model, (images, _) = build("fasterrcnn_resnet50_fpn_v2").eval(), sample()
+def test_other_convolutions_give_the_same_and_are_restored(name):
+    model, (images, _) = build(name).eval(), sample()
     kinds, expected = [type(module) for module in model.modules()], model(images)
     fastrpn.accelerate(model, convolutions=True)
     assert type(model.backbone.body.layer1[0].conv2) is not torch.nn.Conv2d

@@ -14,7 +14,7 @@ def test_equals_a_stable_sort(body, kind):
         scores[:, ::31] += 10
     elif kind == "mostly NaN":
         scores[torch.rand_like(scores) < 0.98] = torch.nan
-    chosen = top_k(scores.to(body), segments, counts, True)
+    chosen = top_k(scores.to(body), segments, counts)
     for row, ours in zip(scores.tolist(), chosen.tolist(), strict=True):
         expected, start = [], 0
         for size, count in zip(segments, counts, strict=True):

@@ -3,6 +3,7 @@ import torch
 from reference import EVERY_ANCHOR, assert_same_boxes, batch, gradients, stock_rpn
 
 from fastrpn import DivergedError, GroundTruth, InputError, RegionProposalNetwork, RPNHead
+from fastrpn.rpn import checks
 
 
 @pytest.fixture
@@ -89,3 +90,14 @@ def test_mismatches_are_explained():
             rpn(images, features, bad)
     with pytest.raises(RuntimeError, match="has 12 anchors a cell but this head has 9"):
         RPNHead(16, 9).load_state_dict(RPNHead(16, 12).state_dict())
+
+
+def test_checks_read_the_same_after_the_copy_that_a_gpu_needs(monkeypatch):
+    rpn, given = RegionProposalNetwork(16), batch()
+    given[2][0]["ignore_boxes"] = torch.tensor([[0.0, 0, 9, 9]])
+    expected = rpn(*given)[0]
+    monkeypatch.setattr("fastrpn.rpn.checks._on_host", checks._in_one_copy)
+    torch.testing.assert_close(rpn(*given)[0], expected)
+    given[2][1]["ignore_boxes"] = torch.tensor([[0.0, 0, 9, 9], [5, 5, 2, 9]])
+    with pytest.raises(InputError, match=r"Image 1 has an invalid ignore box \[5.0, 5.0, 2.0, 9.0\] at row 1"):
+        rpn(*given)

@@ -87,3 +87,18 @@ def test_sampler_is_uniform_and_seeded(device):
         assert abs(chi_square - freedom) < 4 * (2 * freedom) ** 0.5
     torch.manual_seed(0)
     assert torch.equal(BalancedSampler(32)(labels.expand(draws, -1)).indices, index)
+
+
+@pytest.mark.parametrize("depth", [0, 1, 2])
+@torch.no_grad()
+def test_head_without_a_graph_equals_torchvisions(depth):
+    head, theirs, maps = RPNHead(16, 3, depth), tv.RPNHead(16, 3, depth), list(batch()[1].values())
+    for parameter in head.parameters():
+        parameter.normal_(std=0.1)
+    theirs.load_state_dict(head.state_dict())
+    torch.testing.assert_close(head(maps), theirs(maps), check_stride=True)
+    torch.testing.assert_close(torch.jit.script(head)(maps), theirs(maps))
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(head(maps), theirs(maps), atol=0.05, rtol=0)
+    head.cls_logits.register_forward_hook(lambda module, inputs, output: -output)
+    torch.testing.assert_close(head(maps)[0][0], -theirs(maps)[0][0])

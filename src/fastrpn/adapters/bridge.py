@@ -13,7 +13,8 @@ from torchvision.models.detection.rpn import RegionProposalNetwork, box_ops
 from fastrpn.errors import InputError
 from fastrpn.ops.boxes import box_iou, wide, widen
 from fastrpn.ops.grid import AnchorGrid
-from fastrpn.ops.matching import IGNORED, NEGATIVE, POSITIVE, spare_ignored
+from fastrpn.ops.labelling import IGNORED, NEGATIVE, POSITIVE
+from fastrpn.ops.matching import spare_ignored
 from fastrpn.rpn.anchors import check_levels
 from fastrpn.rpn.assignment import Matcher, Matches
 from fastrpn.rpn.batch import Batch

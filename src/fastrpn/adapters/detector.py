@@ -13,8 +13,8 @@ from torchvision.models.detection.rpn import RegionProposalNetwork
 from torchvision.models.detection.transform import resize_boxes
 
 from fastrpn.adapters.accelerated import AcceleratedRPN, accelerated_class
-from fastrpn.adapters.convolutions import WinogradConv2d, speed_up_convolutions
 from fastrpn.adapters.hooks import add_hooks, remove_hooks, resize_regions
+from fastrpn.adapters.layers import restore_layer, speed_up_layers
 from fastrpn.errors import InputError
 from fastrpn.rpn.interface import RPNInterface
 from fastrpn.rpn.selection import Proposals
@@ -30,7 +30,7 @@ def accelerate(model: Model, *, convolutions: bool = False) -> Model:
     Parameters, state-dict keys, hooks and references to the RPN all stay as they are.
 
     With `convolutions`, the model's other 3x3 convolutions use the same CPU method when no graph is wanted. Their
-    outputs are then channels-last.
+    outputs are then channels-last, and batch norm, RoIAlign and linear layers take faster paths that suit that.
     """
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
     if not any(isinstance(module, RegionProposalNetwork | RPNInterface) for module in modules):
@@ -46,7 +46,7 @@ def accelerate(model: Model, *, convolutions: bool = False) -> Model:
         elif isinstance(module, GeneralizedRCNN):
             add_hooks(module)
     if convolutions:
-        speed_up_convolutions(model, but=tuple(module for module in modules if isinstance(module, RPNInterface)))
+        speed_up_layers(model, but=tuple(module for module in modules if isinstance(module, RPNInterface)))
     return model
 
 
@@ -55,8 +55,7 @@ def restore(model: Model) -> Model:
     for module in model.modules():
         if isinstance(module, AcceleratedRPN):
             module.__class__ = module.stock_class
-        elif type(module) is WinogradConv2d:
-            module.__class__ = nn.Conv2d  # type: ignore[assignment]
+        restore_layer(module)
         vars(module).pop("_fastrpn_warned", None)
         remove_hooks(module)
     return model

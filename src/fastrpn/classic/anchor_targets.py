@@ -10,7 +10,7 @@ from fastrpn.classic.functions import CODER
 from fastrpn.classic.truth import read_truth
 from fastrpn.errors import InputError
 from fastrpn.ops.grid import AnchorGrid
-from fastrpn.ops.matching import IGNORED, NEGATIVE, POSITIVE
+from fastrpn.ops.labelling import IGNORED, NEGATIVE, POSITIVE
 from fastrpn.rpn.assignment import Matcher, Matches
 from fastrpn.rpn.losses import SampledObjective, regression_targets
 from fastrpn.rpn.sampling import BalancedSampler

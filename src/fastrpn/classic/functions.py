@@ -13,18 +13,23 @@ from fastrpn.rpn.coder import BoxCoder
 CODER = BoxCoder(bbox_xform_clip=70.0)  # capped only so that sizes stay finite in float32
 
 
+def _corners(boxes: Tensor) -> Tensor:
+    return box_ops.widen(boxes if boxes.shape[-1] == 4 else boxes[..., :4])
+
+
 def continuous(boxes: Tensor) -> Tensor:
-    return box_ops.grow_corner(box_ops.widen(boxes[..., :4]), 1)
+    return box_ops.grow_corner(_corners(boxes), 1)
 
 
 def is_padding(boxes: Tensor) -> Tensor:
     """A single point, as the all-zero rows are."""
-    return (boxes[..., :2] == boxes[..., 2:4]).all(-1)
+    x1, y1, x2, y2 = boxes.unbind(-1)[:4]
+    return (x1 == x2) & (y1 == y2)
 
 
 def bbox_transform(ex_rois: Tensor, gt_rois: Tensor) -> Tensor:
     """The deltas [N, 4] that take boxes `ex_rois` to `gt_rois`."""
-    return CODER.encode(continuous(gt_rois), continuous(ex_rois))
+    return box_ops.encode_boxes(_corners(gt_rois), _corners(ex_rois), CODER.weights, 1)
 
 
 def bbox_transform_batch(ex_rois: Tensor, gt_rois: Tensor) -> Tensor:
@@ -34,13 +39,16 @@ def bbox_transform_batch(ex_rois: Tensor, gt_rois: Tensor) -> Tensor:
 
 def bbox_transform_inv(boxes: Tensor, deltas: Tensor, batch_size: int | None = None) -> Tensor:
     """Apply deltas [B, N, 4k] to boxes [B, N, 4]. As in the original, x2 and y2 come out one pixel further on."""
-    return CODER.decode(deltas.unflatten(-1, (-1, 4)), continuous(boxes)[..., None, :]).flatten(-2)
+    each = box_ops.widen(deltas).unflatten(-1, (-1, 4))
+    return box_ops.decode_boxes(each, _corners(boxes)[..., None, :], CODER.weights, 1, CODER.bbox_xform_clip).flatten(
+        -2
+    )
 
 
 def clip_boxes(boxes: Tensor, im_shape: Tensor, batch_size: int | None = None) -> Tensor:
     """Clip boxes [B, N, 4k] in place to each image's last pixel. `im_shape` [B, 2 or more] starts height, width."""
-    limits = im_shape[:, :2].to(boxes.device) - 1
-    return boxes.copy_(box_ops.clip_boxes(boxes.clone().unflatten(-1, (-1, 4)).flatten(1, 2), limits).view_as(boxes))
+    each = (boxes.clone() if boxes.requires_grad else boxes).unflatten(-1, (-1, 4)).flatten(1, 2)
+    return boxes.copy_(box_ops.clip_boxes(each, im_shape[:, :2].to(boxes.device) - 1).view_as(boxes))
 
 
 clip_boxes_batch = clip_boxes
@@ -48,7 +56,7 @@ clip_boxes_batch = clip_boxes
 
 def bbox_overlaps(anchors: Tensor, gt_boxes: Tensor) -> Tensor:
     """IoU [N, K] of boxes [N, 4] and [K, 4]."""
-    return box_ops.paired_iou(continuous(anchors)[..., :, None, :], continuous(gt_boxes)[..., None, :, :])
+    return ops.box_iou(continuous(anchors), continuous(gt_boxes))
 
 
 def bbox_overlaps_batch(anchors: Tensor, gt_boxes: Tensor) -> Tensor:
@@ -57,8 +65,11 @@ def bbox_overlaps_batch(anchors: Tensor, gt_boxes: Tensor) -> Tensor:
     A padding ground truth has IoU 0, and a padding candidate -1.
     """
     anchors = anchors[..., 1:] if anchors.dim() == 3 and anchors.shape[-1] == 5 else anchors
-    iou = bbox_overlaps(anchors, gt_boxes).masked_fill(is_padding(gt_boxes)[:, None], 0)
-    return iou.masked_fill(is_padding(anchors)[..., None], -1)
+    iou = bbox_overlaps(anchors, gt_boxes)
+    for padding, value in ((is_padding(gt_boxes)[:, None], 0), (is_padding(anchors)[..., None], -1)):
+        if not iou.is_cpu or torch.compiler.is_compiling() or padding.any():
+            iou.masked_fill_(padding, value)
+    return iou
 
 
 def nms(dets: Tensor, thresh: float) -> Tensor:

@@ -17,7 +17,7 @@ from fastrpn.rpn.checks import checked_losses
 from fastrpn.rpn.engine import check_head
 from fastrpn.rpn.head import check_anchor_count, plain_layer
 from fastrpn.rpn.inputs import Pyramid
-from fastrpn.rpn.outputs import ConvOutputs, HeadOutputs, Layer, ModuleOutputs
+from fastrpn.rpn.outputs import ConvOutputs, HeadOutputs, Layer, ModuleOutputs, unflatten_levels
 from fastrpn.rpn.stock import runs_as_written, warn_custom
 
 HIDDEN = 512
@@ -31,8 +31,9 @@ def _log_odds(classes: Tensor, dim: int = 0) -> Tensor:
 
 def _as_maps(outputs: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
     """Outputs [B, N, 5] as class scores [B, 2A, H, W], the background's zero, and deltas [B, 4A, H, W]."""
-    maps = outputs.view(len(like), *like.shape[2:], -1, 5).permute(0, 3, 4, 1, 2)
-    return torch.cat([torch.zeros_like(maps[:, :, 0]), maps[:, :, 0]], 1).contiguous(), maps[:, :, 1:].flatten(1, 2)
+    height, width = like.shape[2:]
+    (logits,), (deltas,) = unflatten_levels(outputs, [(height, width)], outputs.shape[1] // (height * width))
+    return torch.cat([torch.zeros_like(logits), logits], 1), deltas
 
 
 class RPN(nn.Module):

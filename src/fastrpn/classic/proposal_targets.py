@@ -12,7 +12,7 @@ from fastrpn.classic.truth import read_truth
 from fastrpn.errors import InputError
 from fastrpn.ops.boxes import pick, widen
 from fastrpn.ops.constants import constant
-from fastrpn.ops.matching import IGNORED, NEGATIVE, POSITIVE
+from fastrpn.ops.labelling import IGNORED, NEGATIVE, POSITIVE
 from fastrpn.rpn.assignment import Matcher
 from fastrpn.rpn.sampling import BalancedSampler
 

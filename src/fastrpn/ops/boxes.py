@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-import torchvision
 from torch import Tensor
 
+from fastrpn.errors import InputError
 from fastrpn.ops.constants import constant
+from fastrpn.ops.dispatch import shortcut
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -25,13 +26,20 @@ def pick(rows: Tensor, index: Tensor) -> Tensor:
 
 def box_area(boxes: Tensor) -> Tensor:
     """Areas [...] of boxes [..., 4]."""
-    sizes = widen(boxes)[..., 2:] - widen(boxes)[..., :2]
-    return sizes[..., 0] * sizes[..., 1]
+    x1, y1, x2, y2 = widen(boxes).unbind(-1)
+    return (x2 - x1) * (y2 - y1)
 
 
 def box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    """IoU [N, M] of boxes [N, 4] and [M, 4]. Half precision is widened first."""
-    return torchvision.ops.box_iou(widen(boxes1), widen(boxes2))
+    """IoU [..., N, M] of boxes [..., N, 4] and [..., M, 4]. Half precision is widened first."""
+    if boxes1.dim() < 2 or boxes2.dim() < 2 or boxes1.shape[-1] != 4 or boxes2.shape[-1] != 4:
+        raise InputError(f"IoU needs boxes [N, 4] and [M, 4]; got {list(boxes1.shape)} and {list(boxes2.shape)}.")
+    return iou_matrix(widen(boxes1), widen(boxes2))
+
+
+@shortcut
+def iou_matrix(first: Tensor, second: Tensor) -> Tensor:
+    return paired_iou(first[..., :, None, :], second[..., None, :, :])
 
 
 def intersection(a: Tensor, b: Tensor) -> Tensor:
@@ -58,6 +66,7 @@ def hull(a: Tensor, b: Tensor) -> Tensor:
     return torch.cat([torch.minimum(a[..., :2], b[..., :2]), torch.maximum(a[..., 2:], b[..., 2:])], dim=-1)
 
 
+@shortcut
 def clip_boxes(boxes: Tensor, image_sizes: Tensor) -> Tensor:
     """Clip boxes [B, K, 4] to each image's height and width [B, 2]."""
     limits = image_sizes.flip(-1).repeat(1, 2).to(boxes.dtype)
@@ -69,25 +78,28 @@ def grow_corner(boxes: Tensor, offset: float) -> Tensor:
     return boxes + constant((0, 0, offset, offset), boxes.dtype, boxes.device) if offset else boxes
 
 
-def _centre_and_size(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    low, high = widen(boxes).split(2, dim=-1)
+def _centre_and_size(boxes: Tensor, offset: float) -> tuple[Tensor, Tensor]:
+    low, high = grow_corner(boxes, offset).split(2, dim=-1)
     size = high - low
     return low.add(size, alpha=0.5), size
 
 
-def encode_boxes(boxes: Tensor, anchors: Tensor, weights: Sequence[float]) -> Tensor:
-    """The deltas (dx, dy, dw, dh) that take `anchors` to `boxes`."""
-    (centre, size), (anchor_centre, anchor_size) = _centre_and_size(boxes), _centre_and_size(anchors)
+@shortcut
+def encode_boxes(boxes: Tensor, anchors: Tensor, weights: Sequence[float], offset: float) -> Tensor:
+    """The deltas (dx, dy, dw, dh) that take `anchors` to `boxes`, both at least float32, after `grow_corner`."""
+    (centre, size), (anchor_centre, anchor_size) = _centre_and_size(boxes, offset), _centre_and_size(anchors, offset)
     deltas = torch.cat([(centre - anchor_centre) / anchor_size, torch.log(size / anchor_size)], dim=-1)
     return deltas if all(w == 1 for w in weights) else deltas * constant(tuple(weights), deltas.dtype, deltas.device)
 
 
-def decode_boxes(deltas: Tensor, anchors: Tensor, weights: Sequence[float], max_log_scale: float) -> Tensor:
+@shortcut
+def decode_boxes(
+    deltas: Tensor, anchors: Tensor, weights: Sequence[float], offset: float, max_log_scale: float
+) -> Tensor:
     """The inverse of `encode_boxes`, with dw and dh capped at `max_log_scale`."""
-    deltas = widen(deltas)
     if any(w != 1 for w in weights):
         deltas = deltas / constant(tuple(weights), deltas.dtype, deltas.device)
-    anchor_centre, anchor_size = _centre_and_size(anchors)
+    anchor_centre, anchor_size = _centre_and_size(anchors, offset)
     centre = deltas[..., :2] * anchor_size + anchor_centre
     half = 0.5 * (deltas[..., 2:].clamp(max=max_log_scale).exp() * anchor_size)
     return torch.cat([centre - half, centre + half], dim=-1)

@@ -15,6 +15,15 @@ def compute_dtype(feature: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if casts else feature.dtype
 
 
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` on rows [B, S, C]."""
+    if not rows.is_cpu or rows.dtype == torch.float64 or torch.compiler.is_compiling() or not rows.numel():
+        return F.linear(rows, weight, bias)
+    # As a channels-last 1x1 convolution it runs in oneDNN, which on AMD processors is twice as fast as MKL.
+    image, filters = rows[:, :, None].permute(0, 3, 1, 2), weight[:, None, None].permute(0, 3, 1, 2)
+    return F.conv2d(image, filters, bias).squeeze(3).transpose(1, 2)
+
+
 def _convolve(features: list[Tensor], weight: Tensor, bias: Tensor, relu: bool, dtype: torch.dtype) -> list[Tensor]:
     weight, bias = weight.to(dtype), bias.to(dtype)
     outputs = [F.conv2d(feature.to(dtype), weight, bias, padding=1) for feature in features]

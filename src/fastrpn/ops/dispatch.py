@@ -5,11 +5,12 @@ import importlib
 import importlib.util
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -77,6 +78,35 @@ def op(fake: Callable[..., Any], *packages: str) -> Callable[[Function], Functio
         return cast(Function, call)
 
     return register
+
+
+def shortcut(plain: Function) -> Function:
+    """Give a function of tensors a CPU body for eager calls that need no gradient. All others see plain torch."""
+
+    @functools.wraps(plain)
+    def call(*args: Any) -> Any:
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        if _readable(tensors) and not any(tensor.requires_grad for tensor in tensors):
+            result = kernel_body("cpu", plain)(*args)
+            if result is not NotImplemented:
+                return result
+        return plain(*args)
+
+    return cast(Function, call)
+
+
+def _readable(tensors: Sequence[Any]) -> bool:
+    """Whether the CPU kernels may read these tensors' memory, with nothing there to trace or to carry tangents."""
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0 or torch._C._len_torch_dispatch_stack():
+        return False
+    return (
+        all(type(one) in (Tensor, nn.Parameter) and one.is_cpu for one in tensors) and kernels_for(tensors[0]) == "cpu"
+    )
+
+
+def plain_inference(*tensors: Any) -> bool:
+    """Whether no graph is wanted, and these are ordinary tensors on a CPU that has the kernels."""
+    return not torch.is_grad_enabled() and _readable(tensors)
 
 
 def exporting_to_onnx() -> bool:

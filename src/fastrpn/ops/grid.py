@@ -80,7 +80,7 @@ def decode_anchors(
     safe = index.clamp(min=0)
     chosen = pick(outputs, safe)
     anchors = anchors_at(templates, levels, safe)
-    boxes = clip_boxes(decode_boxes(chosen[..., 1:], anchors, weights, max_log_scale), widen(image_sizes))
+    boxes = clip_boxes(decode_boxes(chosen[..., 1:], anchors, weights, 0, max_log_scale), widen(image_sizes))
     return boxes, drop_unfit(boxes, chosen[..., 0].sigmoid(), index >= 0, min_size, min_score)
 
 

@@ -1,4 +1,4 @@
-"""Labelling anchors by their overlap with boxes."""
+"""Labelling a grid of anchors by their overlap with boxes."""
 
 from collections.abc import Callable, Iterable
 
@@ -8,34 +8,10 @@ from torch import Tensor
 from fastrpn.ops.boxes import box_area, intersection, paired_iou
 from fastrpn.ops.dispatch import op
 from fastrpn.ops.grid import AnchorGrid
+from fastrpn.ops.labelling import IGNORED, NEGATIVE, label_overlaps
 
-POSITIVE, NEGATIVE, IGNORED = 1, 0, -1
 IGNORE_COVER = 0.5  # an anchor with more than this share of its area in one ignore region is no negative
 _CHUNK = 1 << 22  # pairs held at once by the plain body
-
-
-def label_overlaps(
-    chunks: Iterable[Tensor], low: float, high: float, best_anchor: bool, clobber: bool
-) -> tuple[Tensor, Tensor]:
-    """Labels [..., N] and each anchor's best box, from an IoU matrix [..., K, N] given in runs of rows.
-
-    An anchor is positive from `high` and negative under `low`. With `best_anchor` it is also positive when it ties
-    for a box's best IoU above zero, unless `clobber` lets the negative rule win.
-    """
-    seen = 0
-    for iou in chunks:
-        top, owner = iou.max(dim=-2)
-        tied = ((iou == iou.amax(dim=-1, keepdim=True)) & (iou > 0)).any(dim=-2)
-        if not seen:
-            best, best_box, recruited = top, owner, tied
-        else:
-            best_box = torch.where(top > best, owner + seen, best_box)
-            best, recruited = torch.maximum(best, top), recruited | tied
-        seen += iou.shape[-2]
-    positive = best >= high
-    if best_anchor:
-        positive = positive | (recruited & (best >= low) if clobber else recruited)
-    return torch.where(positive, POSITIVE, torch.where(best < low, NEGATIVE, IGNORED)).to(torch.int8), best_box
 
 
 def _in_chunks(measure: Callable[[Tensor], Tensor], boxes: Tensor, anchors: Tensor) -> Iterable[Tensor]:

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from fastrpn.ops.convolution import linear
 from fastrpn.ops.dispatch import kernels_for, op
 from fastrpn.ops.grid import level_rows, locate
 
@@ -39,12 +39,7 @@ def as_patches(values: Tensor) -> Tensor:
 
 def convolve_patches(patches: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """A 3x3 convolution's output [B, S, K] at the centre of each patch."""
-    rows, weight = patches.flatten(2), weight.flatten(1)
-    if not rows.is_cpu or rows.dtype == torch.float64 or torch.compiler.is_compiling():
-        return F.linear(rows, weight, bias)
-    # As a channels-last 1x1 convolution it runs in oneDNN, which on AMD processors is twice as fast as MKL.
-    image, filters = rows[:, :, None].permute(0, 3, 1, 2), weight[:, None, None].permute(0, 3, 1, 2)
-    return F.conv2d(image, filters, bias).squeeze(3).transpose(1, 2)
+    return linear(patches.flatten(2), weight.flatten(1), bias)
 
 
 def _places(cells: Tensor, sizes: list[int]) -> list[tuple[tuple[Tensor, ...], Tensor]]:

@@ -12,15 +12,15 @@ def smaller(a: int, b: int) -> int:
     return min(a, b) if torch.compiler.is_dynamo_compiling() else torch.sym_min(a, b)  # type: ignore[return-value]
 
 
-def _fake(scores: Tensor, segments: list[int], counts: list[int], stable: bool) -> Tensor:
+def _fake(scores: Tensor, segments: list[int], counts: list[int]) -> Tensor:
     return scores.new_empty(scores.shape[0], sum(counts), dtype=torch.int64)
 
 
 @op(_fake, "cpu", "cuda")
-def top_k(scores: Tensor, segments: list[int], counts: list[int], stable: bool) -> Tensor:
+def top_k(scores: Tensor, segments: list[int], counts: list[int]) -> Tensor:
     """Indices [B, sum(counts)] of the `counts[i]` best scores, best first, in each run of `segments[i]` columns.
 
-    NaN is never chosen: -1 fills what is left. With `stable`, the lower index wins among equal scores.
+    NaN is never chosen: -1 fills what is left. The lower index wins among equal scores.
     """
     chosen, start = [], 0
     lowest = torch.finfo(scores.dtype).min
@@ -28,10 +28,8 @@ def top_k(scores: Tensor, segments: list[int], counts: list[int], stable: bool) 
         part = torch.where(part.isnan(), -torch.inf, part.clamp(min=lowest))
         if exporting_to_onnx():  # ONNX's TopK is stable by definition; the padding spares a guard on the size
             best, index = F.pad(part, (0, count), value=-torch.inf).topk(count, dim=1)
-        elif stable:
-            best, index = (result[:, :count] for result in part.sort(dim=1, descending=True, stable=True))
         else:
-            best, index = part.topk(count, dim=1)
+            best, index = (result[:, :count] for result in part.sort(dim=1, descending=True, stable=True))
         chosen.append(torch.where(best >= lowest, index + start, -1))
         start += part.shape[1]
     return torch.cat(chosen, dim=1)

@@ -60,7 +60,7 @@ class Backbone(nn.Module):
         self.channels = [info.channels()[tap] for tap in self.taps]
         self.scales = [(info.reduction()[tap], stride) for tap, stride in zip(self.taps, strides, strict=True)]
         self.channels_at_end = str(getattr(self.body, "output_fmt", "")).endswith("NHWC")
-        speed_up_convolutions(self.body)
+        speed_up_convolutions(self.body.modules())
 
     @staticmethod
     def _create(name: str, pretrained: bool, options: Mapping[str, Any]) -> nn.Module:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastrpn.ops.boxes import hull, paired_iou
+from fastrpn.ops.boxes import box_iou, hull
 from fastrpn.rpn.selection import Proposals
 
 Window = tuple[int, int, int, int]
@@ -33,7 +33,7 @@ def _only(found: Proposals, chosen: Tensor) -> Proposals:
 def _join(a: Proposals, b: Proposals, shared: Tensor) -> Proposals:
     """The hulls of pieces from two tiles that agree where both tiles see."""
     seen = [some.boxes.clamp(shared[:2].repeat(2), shared[2:].repeat(2)) for some in (a, b)]
-    iou = paired_iou(seen[0][:, None], seen[1][None]).nan_to_num(0)
+    iou = box_iou(seen[0], seen[1]).nan_to_num(0)
     best, partner = ((iou >= _SAME_OBJECT) * iou * b.scores).max(1)
     joined = Proposals(hull(a.boxes, b.boxes[partner]), (a.scores + b.scores[partner]) / 2)
     return _only(joined, best > 0)

@@ -8,7 +8,8 @@ from torch import Tensor
 from fastrpn.errors import InputError
 from fastrpn.ops.boxes import wide, widen
 from fastrpn.ops.grid import AnchorGrid
-from fastrpn.ops.matching import POSITIVE, label_overlaps, match_grid
+from fastrpn.ops.labelling import match_matrix
+from fastrpn.ops.matching import match_grid
 from fastrpn.rpn.targets import GroundTruth
 
 
@@ -53,8 +54,7 @@ class Matcher:
         """For an IoU matrix [..., boxes, anchors], each anchor's box, or -1 for background and -2 for between."""
         if not iou.numel():
             return torch.full((*iou.shape[:-2], iou.shape[-1]), self.BELOW_LOW_THRESHOLD, device=iou.device)
-        labels, best_box = label_overlaps([widen(iou)], *self._rule())
-        return torch.where(labels == POSITIVE, best_box, labels - 1)
+        return match_matrix(widen(iou.detach()), *self._rule())
 
     def match(self, grid: AnchorGrid, truth: GroundTruth, bounds: Tensor | None = None) -> Matches:
         """The same rule on a grid of anchors, without the matrix. `bounds` [B, 4] limits the anchors that take part."""

@@ -1,5 +1,7 @@
 """Checks on values. They share the one read from the device that sizing the returned lists needs anyway."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,18 @@ def _malformed(boxes: Tensor, counts: Tensor) -> Tensor:
     return (torch.arange(boxes.shape[1], device=boxes.device) < counts[:, None]) > sound
 
 
+def _in_one_copy(tensors: list[Tensor]) -> list[Tensor]:
+    parts = torch.cat([tensor.flatten() for tensor in tensors]).cpu().split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def _on_host(tensors: list[Tensor]) -> list[Tensor]:
+    """Perhaps in one common type. Checking there spares a GPU twenty launches."""
+    if len(tensors) == 1 or all(tensor.is_cpu for tensor in tensors):
+        return [tensor.cpu() for tensor in tensors]
+    return _in_one_copy(tensors)
+
+
 def _fake(counts: Tensor, *_: object) -> Tensor:
     return torch.empty(counts.shape, dtype=torch.int64, device="cpu")
 
@@ -32,20 +46,16 @@ def read_counts(
 
     The message shows a box as its owner wrote it, before `pixel_offset` was added to x2 and y2.
     """
-    faults = [_malformed(*pair) for pair in zip(boxes, box_counts, strict=True)]
-    if not faults and not sums:
-        return counts.to("cpu", copy=True)
-    flags = [fault.any() for fault in faults] + ([~torch.stack(sums).sum().isfinite()] if sums else [])
-    host = torch.cat([counts, torch.stack(flags)]).cpu()
-    values = host[len(counts) :].tolist()
-    for name, padded, fault, found in zip(("box", "ignore box"), boxes, faults, values, strict=False):
-        if found:
+    counts, *given = _on_host([counts, *boxes, *box_counts, *sums])
+    boxes, box_counts, sums = given[: len(boxes)], given[len(boxes) : 2 * len(boxes)], given[2 * len(boxes) :]
+    for name, padded, count in zip(("box", "ignore box"), boxes, box_counts, strict=False):
+        if (fault := _malformed(padded, count)).any():
             image, at = fault.nonzero()[0].tolist()
             box = grow_corner(padded[image, at], -pixel_offset).tolist()
             raise InputError(f"Image {image} has an invalid {name} {box} at row {at}. {_FORM}")
-    if any(values):
+    if not all(math.isfinite(total) for total in sums):
         raise DivergedError(_DIVERGED)
-    return host[: len(counts)].clone()
+    return counts.to(torch.int64, copy=True)
 
 
 @op(lambda loss, *_: torch.zeros_like(loss))

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from fastrpn.ops.boxes import decode_boxes, encode_boxes
+from fastrpn.ops.boxes import decode_boxes, encode_boxes, widen
 
 MAX_LOG_SCALE = math.log(1000 / 16)
 
@@ -23,8 +23,8 @@ class BoxCoder:
 
     def encode(self, boxes: Tensor, anchors: Tensor) -> Tensor:
         """The deltas [..., 4] that take each anchor to its box."""
-        return encode_boxes(boxes, anchors, self.weights)
+        return encode_boxes(widen(boxes), widen(anchors), self.weights, 0)
 
     def decode(self, deltas: Tensor, anchors: Tensor) -> Tensor:
         """The boxes [..., 4] that these deltas make of the anchors, in at least float32."""
-        return decode_boxes(deltas, anchors, self.weights, self.bbox_xform_clip)
+        return decode_boxes(widen(deltas), widen(anchors), self.weights, 0, self.bbox_xform_clip)

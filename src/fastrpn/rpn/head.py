@@ -1,5 +1,6 @@
 """The head as a module, and how the engine reads a head module."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,25 +9,44 @@ from torch import Tensor, nn
 from torchvision.models.detection import rpn as torchvision_rpn
 
 from fastrpn.errors import InputError
+from fastrpn.ops.boxes import widen
+from fastrpn.ops.convolution import compute_dtype
+from fastrpn.ops.dispatch import plain_inference
 from fastrpn.rpn.inputs import Pyramid
-from fastrpn.rpn.outputs import ConvOutputs, HeadOutputs, Layer, ModuleOutputs, flatten_levels
-from fastrpn.rpn.stock import is_stock, warn_custom
+from fastrpn.rpn.outputs import ConvOutputs, HeadOutputs, Layer, ModuleOutputs, unflatten_levels
+from fastrpn.rpn.stock import is_stock, keeps_functions, runs_as_written, warn_custom
 
 
 class RPNHead(torchvision_rpn.RPNHead):
     """`conv_depth` 3x3 convolutions with ReLU, then 1x1 layers for objectness and deltas, under torchvision's names.
 
-    Called on a list of maps, it returns logits [B, A, H, W] and deltas [B, 4A, H, W] for each.
+    Called on a list of maps, it returns logits [B, A, H, W] and deltas [B, 4A, H, W] for each. Without a graph,
+    a CPU computes them by the engine's fast method.
     """
 
     def __init__(self, in_channels: int, num_anchors: int, conv_depth: int = 1) -> None:
         super().__init__(in_channels, num_anchors, conv_depth)
 
+    def forward(self, x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        fast = isinstance(x, list | tuple) and x and plain_inference(*x) and x[0].dim() == 4
+        if not fast or (layers := _plain_layers(self)) is None or len(layers) == 2:
+            return super().forward(x)
+        features, per_cell = Pyramid(list(x)), len(layers[-2].bias)
+        outputs = ConvOutputs(features, layers[:-2], *layers[-2:]).everywhere().to(compute_dtype(x[0]))
+        return unflatten_levels(outputs, features.sizes, per_cell)
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript gets torchvision's `forward`, on the same layers."""
+        plain = copy.copy(self)
+        if type(self) is RPNHead:
+            plain.__class__ = torchvision_rpn.RPNHead
+        return plain
+
     @staticmethod
     def flatten(logits: list[Tensor], deltas: list[Tensor]) -> tuple[Tensor, Tensor]:
         """The head's outputs in anchor order: logits [B, N] and deltas [B, N, 4]."""
-        outputs = flatten_levels(logits, deltas)
-        return outputs[..., 0], outputs[..., 1:]
+        scores, offsets = (torch.cat([some.flatten(2).mT for some in maps], 1) for maps in (logits, deltas))
+        return widen(scores).flatten(1), widen(offsets).reshape(len(offsets), -1, 4)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         check_anchor_count(state_dict, f"{prefix}bbox_pred.weight", self.bbox_pred, args[-1])
@@ -65,17 +85,26 @@ def _hidden_layer(block: Any) -> Layer | None:
     return None
 
 
+def _plain_layers(head: Any) -> list[Layer] | None:
+    """The 3x3 layers, then those for logits and deltas, if all are as torchvision builds them."""
+    if not is_stock(head.conv, nn.Sequential):
+        return None
+    layers = [*map(_hidden_layer, head.conv), plain_layer(head.cls_logits, 1), plain_layer(head.bbox_pred, 1)]
+    known = [layer for layer in layers if layer is not None]
+    if len(known) < len(layers):
+        return None
+    if len(known[-1].bias) != 4 * len(known[-2].bias):
+        raise InputError(f"The head has {len(known[-2].bias)} logits but {len(known[-1].bias)} deltas a cell.")
+    return known
+
+
 def read_head(head: Any, features: Pyramid) -> HeadOutputs:
     """A head's outputs on these maps: by the fast methods if it is as torchvision builds it, else by calling it."""
-    if is_stock(head, torchvision_rpn.RPNHead) and is_stock(head.conv, nn.Sequential):
-        layers = [_hidden_layer(block) for block in head.conv]
-        layers += [plain_layer(head.cls_logits, 1), plain_layer(head.bbox_pred, 1)]
-        known = [layer for layer in layers if layer is not None]
-        if len(known) == len(layers):
-            if len(known[-1].bias) != 4 * len(known[-2].bias):
-                raise InputError(f"The head has {len(known[-2].bias)} logits but {len(known[-1].bias)} deltas a cell.")
-            if len(known) > 2:
-                return ConvOutputs(features, known[:-2], known[-2], known[-1])
-            return ModuleOutputs(head, features)
-    warn_custom(head, "head")
+    theirs = torchvision_rpn.RPNHead
+    ours = isinstance(head, RPNHead) and runs_as_written(head, RPNHead) and keeps_functions(theirs, "forward")
+    layers = _plain_layers(head) if ours or is_stock(head, theirs) else None
+    if layers is None:
+        warn_custom(head, "head")
+    elif len(layers) > 2:
+        return ConvOutputs(features, layers[:-2], layers[-2], layers[-1])
     return ModuleOutputs(head, features)

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from fastrpn.ops.boxes import pick
 from fastrpn.ops.grid import AnchorGrid, anchors_at
-from fastrpn.ops.matching import IGNORED, POSITIVE
+from fastrpn.ops.labelling import IGNORED, POSITIVE
 from fastrpn.rpn.assignment import Matcher, Matches
 from fastrpn.rpn.coder import BoxCoder
 from fastrpn.rpn.outputs import HeadOutputs

@@ -31,6 +31,13 @@ def flatten_levels(logits: list[Tensor], deltas: list[Tensor]) -> Tensor:
     return widen(torch.cat(levels, dim=1))
 
 
+def unflatten_levels(outputs: Tensor, sizes: list[tuple[int, int]], per_cell: int) -> tuple[list[Tensor], list[Tensor]]:
+    """The inverse of `flatten_levels`, for maps of these sizes."""
+    parts = outputs.split([height * width * per_cell for height, width in sizes], dim=1)
+    maps = [part.unflatten(1, (*size, -1)).permute(0, 3, 4, 1, 2) for part, size in zip(parts, sizes, strict=True)]
+    return [some[:, :, 0].contiguous() for some in maps], [some[:, :, 1:].contiguous().flatten(1, 2) for some in maps]
+
+
 class HeadOutputs:
     """Answers both questions from one dense pass with a graph, which a subclass supplies."""
 

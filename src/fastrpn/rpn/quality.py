@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from fastrpn.ops.boxes import generalized_iou, paired_iou, pick
 from fastrpn.ops.constants import constant
 from fastrpn.ops.grid import AnchorGrid, anchors_at, level_rows
-from fastrpn.ops.matching import NEGATIVE, POSITIVE
+from fastrpn.ops.labelling import NEGATIVE, POSITIVE
 from fastrpn.ops.ranking import smaller, top_k
 from fastrpn.rpn.assignment import Matcher, Matches
 from fastrpn.rpn.coder import BoxCoder
@@ -94,7 +94,7 @@ class QualityObjective:
         hardness = torch.where(matches.labels == NEGATIVE, logits, torch.nan)
         room = smaller(truth.boxes.shape[1] * self.anchors_per_box, self.most_positives)
         counts = [smaller(room, total), smaller(self.negatives, total)]
-        chosen = top_k(torch.cat([lots, hardness], dim=1), [total, total], counts, True)
+        chosen = top_k(torch.cat([lots, hardness], dim=1), [total, total], counts)
         index, used = chosen % total, chosen >= 0
         outputs = head.at(index)
         boxes, objects = coder.decode(outputs[..., 1:], anchors_at(*grid, index)), matched_boxes(index, matches, truth)

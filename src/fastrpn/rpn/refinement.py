@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrpn.ops.boxes import clip_boxes, paired_iou, pick, widen
+from fastrpn.ops.boxes import box_iou, clip_boxes, pick, widen
 from fastrpn.ops.grid import drop_unfit
 from fastrpn.ops.matching import mostly_inside
 from fastrpn.ops.pooling import sample_boxes
@@ -55,7 +55,7 @@ def decay_overlapping(boxes: Tensor, scores: Tensor) -> Tensor:
 
     Near-duplicates then rank after other objects instead of vanishing, which serves small and large budgets alike.
     """
-    overlap = paired_iou(boxes[:, :, None], boxes[:, None])
+    overlap = box_iou(boxes, boxes)
     squared = torch.where((scores[:, :, None] < scores[:, None]) & (overlap > 0), overlap * overlap, 0)
     return scores * torch.exp(-(squared - squared.amax(2)[:, None]).amax(2).clamp(min=0))
 
@@ -92,7 +92,7 @@ class RefiningEngine(GridEngine):
         losses, device = super().losses(truth), truth.boxes.device
         boxes, _, used = self._first_pass(self.image_sizes, self.refiner.boxes)
         present = torch.arange(truth.boxes.shape[1], device=device) < truth.counts[:, None]
-        iou, nearest = (paired_iou(boxes[:, :, None], truth.boxes[:, None]).nan_to_num(0) * present[:, None]).max(2)
+        iou, nearest = (box_iou(boxes, truth.boxes).nan_to_num(0) * present[:, None]).max(2)
         positive = used & (iou >= _POSITIVE_IOU)
         if truth.ignore_boxes is not None:
             used = used & (positive | ~mostly_inside(boxes[:, :, None], truth.ignore_boxes[:, None]).any(2))

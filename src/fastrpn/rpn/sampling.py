@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fastrpn.errors import InputError
-from fastrpn.ops.constants import constant
-from fastrpn.ops.matching import IGNORED, NEGATIVE, POSITIVE
-from fastrpn.ops.ranking import smaller, top_k
+from fastrpn.ops.labelling import IGNORED
+from fastrpn.ops.ranking import smaller
+from fastrpn.ops.shuffling import draw
 
 
 class Sample(NamedTuple):
@@ -42,18 +42,12 @@ class BalancedSampler:
 
     def shuffle(self, labels: Tensor) -> tuple[Tensor, ...]:
         """A budget's worth of the positives and of the negatives, in random order: [B, S] each, padded with -1."""
-        batch, anchors = labels.shape
-        size = smaller(self.batch_size_per_image, anchors)
-        # The anchors with the highest random numbers are a uniform draw, and every shape stays fixed.
-        kinds = constant(((POSITIVE,), (NEGATIVE,)), labels.dtype, labels.device)
-        noise = torch.rand(batch, 1, anchors, dtype=torch.float32, device=labels.device)
-        keys = torch.where(labels[:, None] == kinds, noise, torch.nan).flatten(0, 1)
-        return top_k(keys, [anchors], [size], False).view(batch, 2, size).unbind(1)
+        return draw(labels, smaller(self.batch_size_per_image, labels.shape[1])).unbind(1)
 
     def fill(self, positives: Tensor, negatives: Tensor) -> Sample:
         """Spend the budget on two queues of indices [B, S], each padded with -1."""
         place = torch.arange(positives.shape[1], device=positives.device)
-        positive = (positives >= 0) & (place < self.most_positives)
-        rest = negatives.gather(1, (place - positive.sum(1, keepdim=True)).clamp(min=0))
-        index = torch.where(positive, positives, rest)
-        return Sample(index.clamp(min=0), torch.where(index < 0, IGNORED, positive))
+        among_negatives = place - (positives[:, : self.most_positives] >= 0).sum(1, keepdim=True)
+        positive = among_negatives < 0
+        index = torch.where(positive, positives, negatives.gather(1, among_negatives.clamp(min=0)))
+        return Sample(index.clamp(min=0), positive.long().masked_fill_(index < 0, IGNORED))

@@ -53,7 +53,7 @@ class Selector:
         if self.pre_nms_top_n < 0 or self.post_nms_top_n < 0:
             raise InputError(f"Proposal budgets cannot be negative: {self.pre_nms_top_n}, {self.post_nms_top_n}.")
         per_level = [smaller(self.pre_nms_top_n, count) for count in grid.counts()]
-        index = top_k(outputs[..., 0], grid.counts(), per_level, True)
+        index = top_k(outputs[..., 0], grid.counts(), per_level)
         return self.suppress(*self.decode(grid, outputs, index, coder, image_sizes), per_level)
 
     def decode(
@@ -70,6 +70,6 @@ class Selector:
         limit = smaller(self.post_nms_top_n, scores.shape[1])
         continuous = grow_corner(boxes, self.pixel_offset)
         keep, counts = suppress_padded(continuous, scores, per_level, float(self.nms_thresh), limit)
-        kept, keep = keep >= 0, keep.clamp(min=0)
-        boxes = torch.where(kept[..., None], pick(boxes, keep), 0)
-        return PaddedProposals(boxes, torch.where(kept, scores.gather(1, keep), 0), counts)
+        unused, keep = keep < 0, keep.clamp(min=0)
+        boxes = pick(boxes, keep).masked_fill_(unused[..., None], 0)
+        return PaddedProposals(boxes, scores.gather(1, keep).masked_fill_(unused, 0), counts)

@@ -80,7 +80,9 @@ def is_stock(part: Any, base: type) -> bool:
 
 def runs_as_written(module: nn.Module, kind: Any) -> bool:
     """Whether calling the module runs the `forward` of this class of ours, and nothing else."""
-    return type(module).forward is kind.forward and "forward" not in module.__dict__ and not is_hooked(module)
+    if type(module).forward is not kind.forward or type(module).__call__ is not nn.Module.__call__:
+        return False
+    return kind.forward.__module__.startswith("fastrpn.") and "forward" not in module.__dict__ and not is_hooked(module)
 
 
 def warn_custom(owner: Any, part: str) -> None:

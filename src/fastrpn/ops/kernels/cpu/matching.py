@@ -13,7 +13,9 @@ from torch import Tensor
 
 from fastrpn.ops.grid import AnchorGrid, level_rows
 from fastrpn.ops.kernels.cpu.jit import helper, kernel
-from fastrpn.ops.matching import IGNORE_COVER, IGNORED, NEGATIVE, POSITIVE
+from fastrpn.ops.kernels.cpu.labelling import label
+from fastrpn.ops.labelling import IGNORED, NEGATIVE, POSITIVE
+from fastrpn.ops.matching import IGNORE_COVER
 
 _SLACK = 0.99  # keeps the bounds on the safe side of rounding
 # Columns of the table of sheets. The last four are the cells that take part.
@@ -147,9 +149,7 @@ def _match(
         _offer(boxes, templates, sheets, np.float64(low), recruit, found, scratch)
         best, _, recruited = found
         for index in range(len(labels)):
-            weak = best[index] < low
-            positive = (best[index] >= high) | ((recruited[index] == POSITIVE) & ~(weak & clobber))
-            labels[index] |= POSITIVE if positive else NEGATIVE if weak else IGNORED
+            labels[index] |= label(best[index], recruited[index] == POSITIVE, low, high, clobber)
     for number in range(len(regions)):
         for at in range(len(sheets)):
             region, template, sheet = regions[number], templates[at], sheets[at]

@@ -37,20 +37,31 @@ def _reuse(size: int) -> np.ndarray | None:
     return chosen
 
 
+def _lease(size: int, zero: bool) -> np.ndarray:
+    """Bytes that start on a cache line."""
+    used = _reuse(size + _CACHE_LINE) if size >= _LARGE else None
+    block = (np.zeros if zero else np.empty)(size + _CACHE_LINE, np.uint8) if used is None else used
+    start = -block.__array_interface__["data"][0] % _CACHE_LINE
+    lease = np.frombuffer(block.data, np.uint8, size, start)  # every view of it keeps it alive
+    if size >= _LARGE:
+        weakref.finalize(lease, _keep, block)
+    if zero and used is not None:
+        torch.from_numpy(lease).zero_()
+    return lease
+
+
 def allocate(shape: Sequence[int], dtype: torch.dtype = torch.float32, zero: bool = False) -> Tensor:
     """A contiguous tensor that starts on a cache line."""
     count = math.prod(shape)
     if not count:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    size = count * dtype.itemsize
-    used = _reuse(size + _CACHE_LINE) if size >= _LARGE else None
-    block = (np.zeros if zero else np.empty)(size + _CACHE_LINE, np.uint8) if used is None else used
-    start = -block.__array_interface__["data"][0] % _CACHE_LINE
-    lease = block[start : start + size]  # lives as long as the tensor's storage
-    if size >= _LARGE:
-        weakref.finalize(lease, _keep, block)
-    tensor = torch.from_numpy(lease).view(dtype).view(*shape)
-    return tensor.zero_() if zero and used is not None else tensor
+    return torch.from_numpy(_lease(count * dtype.itemsize, zero)).view(dtype).view(*shape)
+
+
+def new_array(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """`np.empty`, reusing kept blocks."""
+    size = math.prod(shape) * dtype.itemsize
+    return np.empty(shape, dtype) if size < _LARGE else _lease(size, False).view(dtype).reshape(shape)
 
 
 def release() -> None:

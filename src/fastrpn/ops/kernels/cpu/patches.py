@@ -12,11 +12,10 @@ from fastrpn.ops.kernels.cpu.grid import locate
 from fastrpn.ops.kernels.cpu.jit import kernel
 from fastrpn.ops.kernels.cpu.memory import allocate
 from fastrpn.ops.kernels.cpu.simd import advance, claim, pointer_like
-from fastrpn.ops.kernels.cpu.threads import share
+from fastrpn.ops.kernels.cpu.threads import WORTH_A_THREAD, share
 from fastrpn.ops.patches import map_shapes
 
 _CHANNELS = 32  # per task
-_WORTH_A_THREAD = 1 << 16  # elements
 
 
 @kernel
@@ -46,7 +45,7 @@ def _run(maps: list[Tensor], cells: Tensor, patches: Tensor, add_to_maps: bool) 
     rows, index = np.array(level_rows(flat, 7), np.int64), cells.contiguous().numpy()
     values = (patches.view(torch.int16) if patches.itemsize == 2 else patches).numpy()
     if values.size:
-        share(lambda counter: _move(rows, index, values, add_to_maps, counter), values.size // _WORTH_A_THREAD)
+        share(lambda counter: _move(rows, index, values, add_to_maps, counter), values.size // WORTH_A_THREAD)
 
 
 def read_patches(features: list[Tensor], cells: Tensor) -> Tensor:

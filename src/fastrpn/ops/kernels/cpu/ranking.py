@@ -75,7 +75,7 @@ def best_first(scores: Any, wanted: int, nan_first: bool) -> Any:
     return order[0, : min(count, wanted)]
 
 
-def top_k(scores: Tensor, segments: list[int], counts: list[int], stable: bool) -> Tensor:
+def top_k(scores: Tensor, segments: list[int], counts: list[int]) -> Tensor:
     chosen = np.full((len(scores), sum(counts)), -1, np.int64)
     for row, target in zip(scores.contiguous().numpy(), chosen, strict=True):
         start = first = 0

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
+WORTH_A_THREAD = 1 << 16  # elements of light work
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 

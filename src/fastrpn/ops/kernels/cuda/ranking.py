@@ -40,9 +40,9 @@ def _pick(keys, order, starts, chosen, width, count, SEGMENTS: tl.constexpr, BLO
     tl.store(chosen + row * count + place, tl.where(present, tl.load(order + at, mask, 0) - row * width, -1), mask)
 
 
-def top_k(scores: Tensor, segments: list[int], counts: list[int], stable: bool) -> Tensor:
+def top_k(scores: Tensor, segments: list[int], counts: list[int]) -> Tensor:
     (batch, width), count = scores.shape, sum(counts)
-    if not stable or scores.dtype != torch.float32 or not count:
+    if scores.dtype != torch.float32 or not count:
         return NotImplemented
     firsts = (*accumulate(segments[:-1], initial=0), *accumulate(counts[:-1], initial=0))
     starts = constant(firsts, torch.int32, scores.device)

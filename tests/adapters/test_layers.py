@@ -1,0 +1,66 @@
+"""Each faster layer against the stock one."""
+
+import copy
+
+import pytest
+import torch
+from reference import random_boxes
+from torch import nn
+from torchvision.models._utils import IntermediateLayerGetter
+from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
+
+from fastrpn.adapters.layers import speed_up_layers
+
+
+def faster(layer):
+    twin = copy.deepcopy(layer)
+    speed_up_layers(twin, ())
+    assert type(twin) is not type(layer)
+    return twin
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("names", "size", "points"), [("012", 7, 2), ("1", (3, 5), 1), ("02", 4, 3), ("012", 2, 0)])
+@torch.no_grad()
+def test_roi_align(names, size, points, layout):
+    maps = {str(at): torch.randn(3, 6, 80 >> at, 120 >> at).contiguous(memory_format=layout) for at in range(3)}
+    edges = torch.tensor([[0.0, 0, 480, 320], [-90, -50, 30, 20], [470, 310, 600, 400], [9, 9, 9, 9], [900, 0, 950, 9]])
+    inputs = maps, [random_boxes(150, 320, 480, largest=900), edges[:0], edges], [(320, 480)] * 3
+    stock = MultiScaleRoIAlign(list(names), size, points)
+    fast = faster(stock)
+    torch.testing.assert_close(fast(*inputs), stock(*inputs), atol=1e-4, rtol=0, check_stride=True)
+    assert fast(maps, [edges[:0]] * 3, inputs[2]).shape[:2] == (0, 6)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("stock", [nn.BatchNorm2d(5), FrozenBatchNorm2d(5, 0.1), nn.BatchNorm2d(5, affine=False)])
+@torch.no_grad()
+def test_batch_norm(stock, layout):
+    for name, tensor in stock.state_dict().items():
+        if "num_batches" not in name:
+            tensor.uniform_(0.1, 2)
+    fast, maps = faster(stock), torch.randn(2, 5, 6, 7).contiguous(memory_format=layout)
+    for training in (False, True):
+        for given in (maps, maps[:0], maps[:, :, ::2], maps.bfloat16()):
+            torch.testing.assert_close(fast.train(training)(given), stock.train(training)(given))
+    torch.testing.assert_close(fast.state_dict(), stock.state_dict())
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("rows", [(0,), (3,), (200,), (200, 2), ()])
+def test_linear(rows, bias):
+    stock, given = nn.Linear(70, 33, bias), torch.randn(*rows, 70)
+    assert faster(stock)(given).requires_grad
+    with torch.no_grad():
+        torch.testing.assert_close(faster(stock)(given), stock(given), check_stride=True)
+
+
+@torch.no_grad()
+def test_a_body_with_a_users_layer_keeps_its_layout():
+    class Flat(nn.Module):
+        def forward(self, maps):
+            return maps.view(len(maps), -1)
+
+    body = IntermediateLayerGetter(nn.Sequential(nn.Conv2d(3, 4, 1), Flat()), {"1": "out"})
+    speed_up_layers(body, ())
+    assert body(torch.rand(2, 3, 5, 5))["out"].shape == (2, 100)
