@@ -15,7 +15,7 @@ import fastrpn
 from fastrpn import classic, ops
 from fastrpn.benchmark.rpn import clustered_boxes, inference, random_boxes, rpn_inputs, standard_rpn
 from fastrpn.benchmark.timing import Case, Setup, measure
-from fastrpn.rpn.anchors import FPN_SIZES, RATIOS
+from fastrpn.standard import FPN_SIZES, RATIOS
 
 CPU = torch.device("cpu")
 SIZES = {"small": (Setup(CPU, 224, 224, channels=64), 5, 100), "large": (Setup(CPU, 1111, 1777), 150, 300_000)}

@@ -12,8 +12,6 @@ def test_boxes_are_drawn_where_they_are_on_a_copy():
         120,
         80,
     )
-    small = draw_boxes(image, boxes, color="red", max_side=100)
-    assert small.getchannel("R").point(lambda v: v == 255).getbbox() == (20, 10, 60, 40)
     assert not image.any()
 
 

@@ -16,19 +16,14 @@ def draw_boxes(
     *,
     color: str | None = None,
     max_labels: int = 20,
-    max_side: int | None = None,
 ) -> Image.Image:
     """A copy of `image` with `boxes` [N, 4] (xyxy, in its pixels, best first) drawn on it.
 
     Each box has its own colour unless `color` is given. With `scores`, the first `max_labels` boxes
     carry theirs where no better label is in the way, and the rest are drawn thinner.
-    `max_side` shrinks a larger picture first.
     """
     picture = to_pil(load_image(image))
-    full_width = picture.width
-    if max_side:
-        picture.thumbnail((max_side, max_side))
-    corners = (boxes.detach().float().reshape(-1, 4) * (picture.width / full_width)).round().tolist()
+    corners = boxes.detach().float().reshape(-1, 4).round().tolist()
     colors = [ImageColor.getrgb(color or PALETTE[rank % len(PALETTE)]) for rank in range(len(corners))]
     stroke = max(1, round(max(picture.size) / (300 if len(corners) <= max_labels else 450)))
     draw = ImageDraw.Draw(picture, "RGBA")

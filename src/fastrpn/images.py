@@ -1,10 +1,13 @@
 """Files, PIL images, arrays and tensors to upright RGB tensors."""
 
+import functools
 import os
 import struct
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +34,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_STRIP_PIXELS = 1 << 16
 _DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, struct.error)
 
 
@@ -55,10 +59,25 @@ def load_image(source: ImageSource) -> Tensor:
     raise InputError(f"an image is a path, a PIL image, a NumPy array or a tensor, not {type(source).__name__}")
 
 
+def load_each(paths: Iterable[StrPath]) -> Iterator[Tensor | InputError]:
+    """Each file's `load_image`, or its error. The next file is decoded while the caller works on this one."""
+
+    def attempt(path: StrPath) -> Tensor | InputError:
+        try:
+            return load_image(path)
+        except InputError as error:
+            return error
+
+    with ThreadPoolExecutor(1) as pool:
+        for current, _ in pairwise(chain((pool.submit(attempt, path) for path in paths), [None])):
+            assert current is not None
+            yield current.result()
+
+
 def load_preview(path: StrPath, side: int) -> Image.Image:
     """An upright 8-bit copy of a file, at most `side` pixels long. JPEGs are decoded at reduced size."""
     with _open(path) as image:
-        if image.format == "JPEG":
+        if image.format in ("JPEG", "MPO"):
             image.thumbnail((side, side))
         preview = to_pil(_from_pil(image, os.fspath(path)))
     preview.thumbnail((side, side))
@@ -76,9 +95,7 @@ def image_size(path: StrPath) -> tuple[int, int]:
     """The upright (height, width) of an image file, from its header alone."""
     with _open(path) as image:
         width, height = image.size
-        if isinstance(
-            image, TiffImagePlugin.TiffImageFile
-        ):  # whether its `size` is upright depends on Pillow's version
+        if isinstance(image, TiffImagePlugin.TiffImageFile):  # its `size` is upright only in some Pillow versions
             width, height = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
         return (width, height) if _orientation(image) in (5, 6, 7, 8) else (height, width)
 
@@ -100,12 +117,13 @@ def find_images(paths: StrPath | Iterable[StrPath]) -> list[Path]:
     A file is kept whether or not it exists, so that one bad name fails alone, when it is loaded.
     """
     found: dict[Path, Path] = {}
+    real = functools.cache(Path.resolve)
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         files = [Path(file) for file in walk(path) if is_image(file)] if path.is_dir() else [path]
         if not files:
             raise InputError(f"{path}: no images in this folder (looked for {' '.join(IMAGE_SUFFIXES)})")
         for file in files:
-            found.setdefault(file.parent.resolve() / file.name, file)
+            found.setdefault(real(file.parent) / file.name, file)
     return list(found.values())
 
 
@@ -179,12 +197,22 @@ def _from_pil(image: Image.Image, name: str) -> Tensor:
         image = image.convert("RGBA")
     if image.mode not in ("RGB", "F") and not image.mode.startswith("I"):
         image = image.convert("RGB")
-    array = np.array(image)
+    array = _as_array(image)
     if image.mode == "I":  # how Pillow holds some 16-bit formats
         if array.min() < 0 or array.max() > 65535:
             raise InputError(f"{name}: values from {array.min()} to {array.max()} do not fit in 16 bits; rescale them")
         array = array.astype(np.uint16)
     return _from_array(array, name)
+
+
+def _as_array(image: Image.Image) -> np.ndarray:
+    """Pillow's export copies three times, so a large image goes through it in strips that stay in cache."""
+    rows = 1 + _STRIP_PIXELS // max(1, image.width)
+    first = np.asarray(image.crop((0, 0, image.width, min(1, image.height))))
+    array = np.empty((image.height, *first.shape[1:]), first.dtype)
+    for top in range(0, image.height, rows):
+        array[top : top + rows] = np.asarray(image.crop((0, top, image.width, min(top + rows, image.height))))
+    return array
 
 
 def _from_array(array: np.ndarray, name: str) -> Tensor:

@@ -78,3 +78,13 @@ def test_bench(fastrpn):
     lines = fastrpn("bench", "network", "--height", 64, "--width", 64, "--channels", 16, "--rounds", 1, "--json")
     rows = [json.loads(line) for line in lines.splitlines()]
     assert len(rows) == 5 and all(row["ratio"] == row["peer_ms"] / row["ours_ms"] for row in rows)
+
+
+def test_a_truncated_image_is_named_by_inspect_and_beside_the_score(fastrpn, shapes, runs, tmp_path):
+    image = shutil.copytree(shapes, tmp_path / "data") / "images/val/val01.png"
+    image.write_bytes(image.read_bytes()[:5000])
+    assert [each["file"] for each in json.loads(fastrpn("inspect", tmp_path / "data", "--json"))["problems"]] == [
+        str(image)
+    ]
+    scores = json.loads(fastrpn("eval", tmp_path / "data", "--model", runs / "paper", "--json"))
+    assert (scores["images"], scores["objects"]) == (4, 8) and "val01.png" in " ".join(scores["notes"])

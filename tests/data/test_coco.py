@@ -123,3 +123,19 @@ def test_broken_files(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause) as caught:
         read_dataset(tmp_path)
     assert "b.json" in str(caught.value)
+
+
+def test_a_test_split_without_annotations(tmp_path):
+    for name in "ab":
+        picture(tmp_path / f"images/{name}.jpg")
+    put(tmp_path / "annotations/train.json", coco_json({1: "a.jpg"}, [(1, [1, 1, 9, 9])]))
+    put(tmp_path / "annotations/test.json", '{"images": [{"id": 1, "file_name": "b.jpg"}]}')
+    dataset = read_dataset(tmp_path)
+    assert stems(dataset) == {"train": ["a"], "test": ["b"]} and "test.json has no annotations" in dataset.notes[0]
+
+
+def test_bare_names_of_images_spread_over_many_folders(tmp_path):
+    for index in range(200):
+        picture(tmp_path / f"images/batch{index // 2}/{index}.jpg", 8, 8)
+    put(tmp_path / "x.json", coco_json({index: f"{index}.jpg" for index in range(200)}, [(1, [1, 1, 5, 5])]))
+    assert stems(read_dataset(tmp_path)) == {"all": [str(index) for index in range(200)]}

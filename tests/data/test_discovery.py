@@ -163,3 +163,17 @@ def test_damaged_files_give_sound_boxes_or_a_clear_error(format, which, position
         assert len(dataset.samples()) == 2 or dataset.problems
         for x1, y1, x2, y2 in torch.cat([sample.boxes for sample in dataset.samples()]).tolist():
             assert 0 <= x1 < x2 <= 100 and 0 <= y1 < y2 <= 50
+
+
+def test_another_programs_data_yaml_does_not_hide_a_coco_set(tmp_path):
+    picture(tmp_path / "a.jpg")
+    put(tmp_path / "x.json", coco_json({1: "a.jpg"}, [(1, [1, 1, 9, 9])]))
+    put(tmp_path / "configs/data.yaml", "batch: 4\n")
+    assert stems(read_dataset(tmp_path)) == {"all": ["a"]}
+
+
+def test_a_class_folder_called_train_is_no_split(tmp_path):
+    for kind in ("bus", "car", "train"):
+        picture(tmp_path / f"{kind}/{kind}.jpg")
+        put(tmp_path / f"{kind}/{kind}.xml", voc_xml((1, 1, 9, 9)))
+    assert stems(read_dataset(tmp_path)) == {"all": ["bus", "car", "train"]}

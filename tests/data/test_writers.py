@@ -10,7 +10,7 @@ from labelled import coco_json, picture, put, yolo_set
 from PIL import Image
 from pycocotools.coco import COCO
 
-from fastrpn.data import open_writers, read_dataset
+from fastrpn.data import Sample, open_writers, read_dataset
 from fastrpn.errors import InputError
 
 PROPOSALS = SimpleNamespace(boxes=torch.tensor([[10, 5, 30.5, 35], [0, 0, 100, 50]]), scores=torch.tensor([0.75, 0.5]))
@@ -97,3 +97,12 @@ def test_the_pickle_is_written_without_holding_its_arrays(tmp_path):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < (tmp_path / "p.pkl").stat().st_size / 5
+
+
+def test_detectron2_file_neither_replaces_annotations_nor_mixes_images_up(tmp_path):
+    samples = [Sample(picture(tmp_path / f"{name}.jpg"), (50, 100), image_id=0) for name in "ab"]
+    labels = put(tmp_path / "x.json", "{}")
+    for images, file, message in ((samples[:1], labels, "not a pickle"), (samples, tmp_path / "p.pkl", "share the id")):
+        with pytest.raises(InputError, match=message), open_writers(images, detectron2=file):
+            pass
+    assert labels.read_text() == "{}"

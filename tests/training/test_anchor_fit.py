@@ -4,7 +4,7 @@ import torch
 from torchvision.ops import box_iou
 
 from fastrpn.data import Sample
-from fastrpn.rpn.anchors import FPN_SIZES, FPN_STRIDES, RATIOS
+from fastrpn.standard import FPN_SIZES, FPN_STRIDES, RATIOS
 from fastrpn.training.anchor_fit import best_ious, choose_anchors
 
 DESIGNS = [(FPN_STRIDES, FPN_SIZES), ((16,), ((128, 256, 512),)), ((8, 16, 32), ((32, 45), (64, 90), (128, 180)))]
@@ -33,8 +33,8 @@ def test_anchors_are_fitted_to_tall_thin_objects(strides, sizes):
     samples = scene(24, 170)
     choice = choose_anchors(samples, 512, None, strides, sizes, RATIOS)
     assert choice.use_fitted and choice.standard.coverage < 0.5 and choice.fitted.coverage > 0.85
-    assert (choice.sizes, choice.ratios) == choice.fitted[:2] and max(choice.ratios) > 4
-    assert np.shape(choice.sizes) == np.shape(sizes) and (np.diff(np.ravel(choice.sizes)) > 0).all()
+    assert choice.chosen == choice.fitted and max(choice.chosen.ratios) > 4
+    assert np.shape(choice.chosen.sizes) == np.shape(sizes) and (np.diff(np.ravel(choice.chosen.sizes)) > 0).all()
     assert choice == choose_anchors(samples, 512, None, strides, sizes, RATIOS)
 
 
@@ -42,5 +42,5 @@ def test_the_standard_anchors_stay_where_they_serve():
     samples = scene(12, 12)
     assert choose_anchors(samples, 512).use_fitted
     for choice in (choose_anchors(samples, 2048), choose_anchors(samples, 512, tile=128), choose_anchors([], 512)):
-        assert (choice.sizes, choice.ratios) == (FPN_SIZES, RATIOS)
+        assert choice.chosen[:2] == (FPN_SIZES, RATIOS)
     assert "--tile" in choose_anchors(samples, 64).note

@@ -17,9 +17,10 @@ def ranked(boxes):
     return SimpleNamespace(boxes=boxes, scores=-torch.arange(len(boxes)).float())
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_equal_to_pycocotools(tmp_path, seed):
+@pytest.mark.parametrize(("seed", "at_once"), [(0, 20_000), (1, 20_000), (1, 0)])
+def test_equal_to_pycocotools(tmp_path, monkeypatch, seed, at_once):
     """Crowded scenes on a coarse lattice, so that IoUs, scores and areas land on thresholds and on each other."""
+    monkeypatch.setattr("fastrpn.training.recall._AT_ONCE", at_once)
     rng = np.random.default_rng(seed)
     annotations, results = [], []
     for image, (objects, proposals) in enumerate([(20, 1100), (6, 200), (0, 20), (4, 0)], start=1):

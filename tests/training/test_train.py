@@ -4,15 +4,22 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from shapes import QUICK, quick_arguments, write_shapes
 
 import fastrpn
 from fastrpn import DivergedError, InputError
+from fastrpn.data import Sample
+from fastrpn.data.augmentation import recolour
+from fastrpn.images import load_image
 from fastrpn.proposer.checkpoint import read_safetensors
+from fastrpn.training.batches import Batches
 from fastrpn.training.loop import Reporter
 from fastrpn.training.recall import average_recall
+from fastrpn.training.settings import Settings
 
 
 def log_of(run):
@@ -108,13 +115,42 @@ def test_a_run_is_not_overwritten_or_changed_unasked(shapes, tmp_path):
     assert fastrpn.train(shapes, tmp_path / "run", steps=2, overwrite=True, **QUICK).step == 2
 
 
-def test_divergence_and_a_truncated_image_stop_with_their_cause(shapes, tmp_path):
+def test_divergence_stops_with_its_cause(shapes, tmp_path):
     with pytest.raises(DivergedError, match="diverged"):
         fastrpn.train(shapes, tmp_path / "run", steps=20, lr=1e12, **QUICK)
-    image = write_shapes(tmp_path / "data", train=3) / "images/train/train01.png"
-    image.write_bytes(image.read_bytes()[:5000])
-    with pytest.raises(InputError, match=r"train01\.png"):
-        fastrpn.train(tmp_path / "data", tmp_path / "second", steps=1, **QUICK)
+
+
+class Notes(Reporter, list):
+    note = list.append
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 80_000, 1 << 30])
+def test_truncated_images_are_named_and_left_out(tmp_path, monkeypatch, cache_bytes):
+    monkeypatch.setattr("fastrpn.training.batches._CACHE_BYTES", cache_bytes)
+    data, notes = write_shapes(tmp_path / "data", train=3), Notes()
+
+    def cut_short(pattern):
+        for image in data.rglob(pattern):
+            image.write_bytes(image.read_bytes()[:5000])
+
+    cut_short("*01.png")
+    record = fastrpn.train([data, data], tmp_path / "run", steps=4, reporter=notes, **QUICK)
+    assert [sum(name in note for note in notes) for name in ("train01.png", "val01.png")] == [1, 1]
+    assert (record.log[-1]["images"], record.log[-1]["objects"]) == (4, 8)
+    cut_short("train*.png")
+    with pytest.raises(InputError, match=r"in a row cannot be read.*cut short"):
+        fastrpn.train(data, tmp_path / "second", steps=4, **QUICK)
+
+
+def test_twelve_bit_images_keep_their_levels(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 4096, (96, 96), np.uint16)
+    Image.fromarray(pixels).save(tmp_path / "cells.png")
+    samples = [Sample(tmp_path / "cells.png", (96, 96), [[9, 9, 40, 40]])]
+    batch = Batches(samples, Settings(size=96, augment="none"))[0]
+    torch.testing.assert_close(recolour(batch.images, torch.tensor(batch.colours))[0], load_image(samples[0].path))
+    for step in range(5):
+        batch = Batches(samples, Settings(size=96, augment="light"))[step]
+        assert (recolour(batch.images, torch.tensor(batch.colours)) == 0).float().mean() < 0.05
 
 
 @pytest.mark.parametrize("options", [{"levels": "single"}, {"levels": "fpn8", "tile": 64}, {"anchors": "fitted"}])

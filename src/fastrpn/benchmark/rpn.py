@@ -14,7 +14,7 @@ from torchvision.models.detection.image_list import ImageList
 from fastrpn import ops
 from fastrpn.adapters.detector import accelerate
 from fastrpn.benchmark.timing import Case, Setup
-from fastrpn.rpn.anchors import FPN_SIZES, FPN_STRIDES, RATIOS
+from fastrpn.standard import FPN_SIZES, FPN_STRIDES, RATIOS
 
 
 def random_boxes(count: int, setup: Setup) -> Tensor:

@@ -60,7 +60,7 @@ def _seconds(function: Callable[[], object], calls: int, device: torch.device) -
     return (time.perf_counter() - start) / calls
 
 
-def _peak_mb(function: Callable[[], object], device: torch.device) -> float | None:
+def peak_mb(function: Callable[[], object], device: torch.device) -> float | None:
     """Peak memory of a call above what was in use before it. On a CPU this needs Linux and glibc."""
     gc.collect()
     memory.release()  # so that it counts
@@ -91,7 +91,7 @@ def measure(case: Case, device: torch.device, rounds: int = 5) -> Result:
     calls = [max(1, int(0.05 / _seconds(side, 1, device))) for side in sides]
     times = [[_seconds(side, count, device) for side, count in zip(sides, calls, strict=True)] for _ in range(rounds)]
     peer, ours = (1e3 * statistics.median(side) for side in zip(*times, strict=True))
-    return Result(case.name, peer, ours, *(_peak_mb(side, device) if case.memory else None for side in sides))
+    return Result(case.name, peer, ours, *(peak_mb(side, device) if case.memory else None for side in sides))
 
 
 def describe_machine(device: torch.device) -> str:

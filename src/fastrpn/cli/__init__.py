@@ -1,5 +1,7 @@
 """The `fastrpn` command. Commands import torch only when they run, so that `--help` is quick."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -19,6 +21,9 @@ for command in (propose.propose, inspect.inspect, train.train, evaluate.evaluate
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:  # the process is ours: collecting among torch's objects is a fifth of a short command's time
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="fastrpn")
     except (InputError, DivergedError, OSError) as error:

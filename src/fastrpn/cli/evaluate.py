@@ -41,22 +41,23 @@ def evaluate(
 ) -> None:
     """Measure class-agnostic COCO average recall."""
     from fastrpn import data as datasets
-    from fastrpn.training.recall import BUDGETS, average_recall
+    from fastrpn.training.recall import BUDGETS, SIZES, average_recall
 
     if results is not None and model is not None:
         raise InputError("Give --model or --results, not both.")
-    dataset = datasets.read_dataset(data, format=data_format, voc_origin=voc_origin)
+    dataset = datasets.read_dataset(data, format=data_format, voc_origin=voc_origin, check_images=True)
     name, samples, notes = datasets.scoring_split(dataset, split)
     notes = [*dataset.notes, *notes]
     if results is None:
         from fastrpn.proposer.loading import load
 
-        proposer = load(model, device)
-        proposals: Any = (proposer(s.path, max(BUDGETS), size=size, tile=tile) for s in tracked(samples, "Scoring"))
+        paths = (sample.path for sample in tracked(samples, "Scoring"))
+        proposals: Any = load(model, device).on_files(paths, max(BUDGETS), size=size, tile=tile)
     else:
         proposals, more = datasets.read_results(results, samples)
         notes += more
     recall = average_recall(samples, proposals)
+    notes += recall.notes
     with suppress(InputError):  # a set without training images has none to share
         copies = datasets.find_duplicates(datasets.training_split(dataset)[0], samples)
         notes += datasets.describe_duplicates(copies, len(samples))
@@ -65,7 +66,7 @@ def evaluate(
     if as_json:
         typer.echo(json.dumps({"split": name, **scores, "notes": notes}, indent=2))
     else:
-        rows = [(size, *(percent(recall.at(n, size)) for n in BUDGETS)) for size in ("all", "small", "medium", "large")]
+        rows = [(kind, *(percent(recall.at(n, kind)) for n in BUDGETS)) for kind in SIZES]
         rows.append(("all, IoU 0.5", *(percent(recall.at(n, iou=0.5)) for n in BUDGETS)))
         say(
             f"{name}: {scores['images']} images, {scores['objects']} objects",

@@ -5,14 +5,16 @@ from typing import Annotated
 
 import typer
 
-from fastrpn.cli.common import Model, note
+from fastrpn.cli.common import note
 
 
 def export(
     out: Annotated[
         Path, typer.Option(help="FILE.onnx, or FILE.safetensors for a half-size checkpoint.", show_default=False)
     ],
-    model: Model = None,
+    model: Annotated[
+        str | None, typer.Option(help="A run folder or a checkpoint. By default the bundled model.")
+    ] = None,
     top: Annotated[int, typer.Option(min=1, help="Proposals per image in the ONNX model.")] = 100,
 ) -> None:
     """Write a model for deployment."""

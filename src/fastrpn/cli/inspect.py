@@ -45,7 +45,7 @@ def _describe(found: dict[str, Any]) -> Iterator[str]:
         for problem in problems[:_PROBLEMS_SHOWN]:
             yield f"  {problem['file']}: {problem['what']}: {problem['count']} {problem['detail']}".rstrip()
         if len(problems) > _PROBLEMS_SHOWN:
-            yield f"  and {len(problems) - _PROBLEMS_SHOWN} more; --json and --report list all."
+            yield f"  and {len(problems) - _PROBLEMS_SHOWN} more; --json lists all."
     yield from ("", *found["notes"])
 
 

@@ -17,7 +17,8 @@ def propose(
     ],
     model: Model = None,
     top: Annotated[
-        int | None, typer.Option(min=1, help=f"Proposals per image: 100 in files, {_ROWS} in the table.")
+        int | None,
+        typer.Option(min=1, help=f"Proposals per image: 100 (or --draw-top, if more) in files, {_ROWS} in the table."),
     ] = None,
     size: Size = None,
     tile: Tile = None,
@@ -38,7 +39,7 @@ def propose(
 ) -> None:
     """Find the objects in images. Prints a table unless the boxes go to a file."""
     from fastrpn.data import open_writers, read_dataset, scoring_split
-    from fastrpn.images import find_images, load_image
+    from fastrpn.images import find_images, load_each
     from fastrpn.proposer.loading import load
     from fastrpn.proposer.predictor import check_sizes
 
@@ -47,7 +48,8 @@ def propose(
     if split is None:
         paths = images = find_images(inputs)
         if draw is not None:  # an earlier call's pictures may lie in a folder that was given
-            paths = images = [path for path in images if path in inputs or not _is_picture_in(path, draw)]
+            named = set(inputs)
+            paths = images = [path for path in images if path in named or not _is_picture_in(path, draw)]
     elif len(inputs) == 1:
         dataset = read_dataset(inputs[0], format=data_format)
         _, found, notes = scoring_split(dataset, split)
@@ -62,9 +64,11 @@ def propose(
     with open_writers(
         images, coco=out, detectron2=detectron2, yolo=yolo, draw=draw, draw_top=drawn, dataset=dataset
     ) as write:
-        for index, path in enumerate(tracked(paths, "Proposing", hidden=printed)):
+        loaded = zip(tracked(paths, "Proposing", hidden=printed), load_each(paths), strict=True)
+        for index, (path, pixels) in enumerate(loaded):
             try:
-                pixels = load_image(path)
+                if isinstance(pixels, InputError):
+                    raise pixels
                 proposals = proposer(pixels, top or max(100, drawn), size=size, tile=tile, **limits)
             except InputError as error:
                 note(f"fastrpn: {error}" if path.name in str(error) else f"fastrpn: {path}: {error}")

@@ -99,7 +99,7 @@ def train(
             **given,
         )
     except KeyboardInterrupt:
-        reporter.note("Interrupted. Run the same command with --resume to continue.")
+        reporter.note(f"Interrupted. To continue, run the same command with --resume{' for --overwrite' * overwrite}.")
         raise typer.Exit(130) from None
     finally:
         reporter.bar.stop()

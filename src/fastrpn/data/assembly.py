@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from fastrpn.data.dataset import Dataset, Fault, ImageId, Sample
-from fastrpn.data.layout import relative_names, stable_ids
+from fastrpn.data.layout import Layout, relative_names, stable_ids
 from fastrpn.errors import InputError
 from fastrpn.images import image_size
 
@@ -123,6 +123,24 @@ def fill_splits(dataset: Dataset, images: Sequence[Labelled], members: Mapping[s
     samples = {each.image: sample for each, sample in zip(images, made, strict=True)}
     for split, paths in members.items():
         dataset[split] = [samples[path] for path in paths if path in samples]
+
+
+def split_by_folder(
+    dataset: Dataset, layout: Layout, images: Sequence[Path], labelled: set[Path]
+) -> dict[str, list[Path]]:
+    """Splits from the names of the images' folders, of which `labelled` have labels.
+
+    A lone `train` among several labelled folders such as `bus` and `car` is a kind of object.
+    """
+    lists: dict[str, list[Path]] = {}
+    for image in images:
+        lists.setdefault(layout.split_of(image.parent) or "all", []).append(image)
+    if set(lists) == {"train", "all"} and len(lists["all"]) > len(lists["train"]):
+        others = {image.parent for image in lists["all"]}
+        if len(others) > 1 and others <= labelled:
+            dataset.notes.append("The folder `train` is not taken for a split: most of the images lie beside it.")
+            return {"all": list(images)}
+    return lists
 
 
 def settle_splits(dataset: Dataset, lists: Mapping[str, Sequence[Path]]) -> dict[str, list[Path]]:

@@ -31,7 +31,7 @@ AUGMENTATIONS = {
 
 
 class Source(NamedTuple):
-    """An image [3, H, W] in uint8, its boxes, and the factor that brings it to the training scale."""
+    """An image [3, H, W] in uint8 or float32, its boxes, and the factor that brings it to the training scale."""
 
     image: Tensor
     boxes: Tensor
@@ -39,8 +39,7 @@ class Source(NamedTuple):
     scale: float
 
 
-def resize_bytes(image: Tensor, height: int, width: int) -> Tensor:
-    image = to_dtype(image, torch.uint8, scale=True)
+def resize_pixels(image: Tensor, height: int, width: int) -> Tensor:
     return F.interpolate(image[None], (height, width), mode="bilinear", antialias=True)[0]
 
 
@@ -56,7 +55,8 @@ def _paste(source: Source, target: Tensor, settings: Augmentation, rng: np.rando
     taken = np.clip(np.round(room / scale), 1, full).astype(int)
     drawn = np.clip(np.round(taken * scale), 1, room).astype(int)
     (top, left), (y, x) = rng.integers(full - taken + 1), rng.integers(room - drawn + 1) * (settings.zoom > 1)
-    patch = resize_bytes(source.image[:, top : top + taken[0], left : left + taken[1]], *drawn.tolist())
+    patch = resize_pixels(source.image[:, top : top + taken[0], left : left + taken[1]], *drawn.tolist())
+    patch = to_dtype(patch, target.dtype, scale=True)
     flipped = settings.flip and rng.random() < 0.5
     target[:, y : y + drawn[0], x : x + drawn[1]] = patch.flip(2) if flipped else patch
 
@@ -73,17 +73,20 @@ def _paste(source: Source, target: Tensor, settings: Augmentation, rng: np.rando
     return boxes[present & is_object], boxes[present & ~is_object]
 
 
-def colour_change(strength: float, rng: np.random.Generator) -> Tensor:
-    """A random affine map [3, 4] of RGB in 0 to 1."""
+def colour_change(strength: float, rng: np.random.Generator, peak: float = 1.0) -> Tensor:
+    """A random affine map [3, 4] of RGB from 0 to `peak`, which in a 12-bit image is only a sixteenth."""
     brightness, contrast, saturation = 1 + strength * rng.uniform(-1, 1, 3) * (1, 1, 2)
     mix = saturation * np.eye(3) + (1 - saturation) * np.array([0.299, 0.587, 0.114])
     mix += strength / 4 * rng.uniform(-1, 1, (3, 3))
-    return torch.from_numpy(brightness * np.hstack([contrast * mix, np.full((3, 1), (1 - contrast) / 2)])).float()
+    return torch.from_numpy(
+        brightness * np.hstack([contrast * mix, np.full((3, 1), (1 - contrast) * peak / 2)])
+    ).float()
 
 
 def recolour(images: Tensor, changes: Tensor) -> Tensor:
-    """uint8 images [B, H, W, 3] as float32 [B, 3, H, W], each under its `colour_change`, on their device."""
-    pixels = torch.baddbmm(changes[:, None, :, 3], images.flatten(1, 2).float(), changes[..., :3].mT / 255)
+    """Images [B, H, W, 3] as float32 [B, 3, H, W], each under its `colour_change`, on their device."""
+    white = 1 if images.is_floating_point() else 255
+    pixels = torch.baddbmm(changes[:, None, :, 3], images.flatten(1, 2).float(), changes[..., :3].mT / white)
     return pixels.clamp_(0, 1).view(images.shape).permute(0, 3, 1, 2)
 
 
@@ -94,9 +97,10 @@ def make_view(
     settings: Augmentation,
     rng: np.random.Generator,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """An image [H, W, 3] in uint8 of the canvas's size, and its target."""
+    """An image [H, W, 3] of the canvas's size and the first source's type, and its target."""
     height, width = canvas
     view, panes = torch.full((height, width, 3), _GREY, dtype=torch.uint8), [(0, 0, width, height)]
+    view = to_dtype(view, first.image.dtype, scale=True)
     if rng.random() < settings.mosaic:
         y, x = (np.array(canvas) * rng.uniform(0.3, 0.7, 2)).astype(int).tolist()
         panes = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]

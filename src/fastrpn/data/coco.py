@@ -4,7 +4,7 @@ import gc
 import json
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -15,7 +15,7 @@ import numpy as np
 
 from fastrpn.data.assembly import Entry, declared_size, make_samples, measure, refuse_rotated
 from fastrpn.data.dataset import Dataset, Fault, Sample, name_a_few
-from fastrpn.data.layout import Layout, conflict
+from fastrpn.data.layout import Layout, conflict, folded
 from fastrpn.errors import InputError
 from fastrpn.files import is_hidden
 
@@ -50,7 +50,7 @@ def read_coco(layout: Layout, files: list[Path], check_images: bool) -> Dataset:
         dataset.notes.append(f"Read {name_a_few(read)}, and not {name_a_few(skipped)}. Give a file's path to read it.")
     with _collector_paused():
         for split, file in by_split.items():
-            dataset[split] = _read_file(dataset, layout, file, check_images)
+            dataset[split] = _read_file(dataset, layout, file, split, check_images)
     return dataset
 
 
@@ -119,8 +119,11 @@ def _looks_like_coco(file: Path) -> bool:
     return bool(_INSTANCES.search(file.name) or _COCO_KEYS.search(head))
 
 
-def _read_file(dataset: Dataset, layout: Layout, file: Path, check_images: bool) -> list[Sample]:
+def _read_file(dataset: Dataset, layout: Layout, file: Path, split: str, check_images: bool) -> list[Sample]:
     content = read_json(file)
+    if isinstance(content, dict) and "annotations" not in content and layout.is_folder and split == "test":
+        dataset.notes.append(f"{file.name} has no annotations, so its images have no boxes.")
+        content["annotations"] = []
     for key in ("images", "annotations"):
         items = content.get(key) if isinstance(content, dict) else None
         if not isinstance(items, list) or set(map(type, items)) - {dict}:
@@ -155,6 +158,7 @@ def _read_images(
             raise InputError(f'{file}: image {position + 1} of "images" needs an "id" and a "file_name"')
     names = [image["file_name"].replace("\\", "/") for image in images]
     folders = _image_folders(layout, file, names)
+    others = _in_siblings(layout, folders)
     check = check_images or len(images) <= CHECKED_IMAGES
     if not check:
         dataset.notes.append(f"The image sizes in {file.name} were taken on trust; `fastrpn inspect` checks them.")
@@ -169,7 +173,7 @@ def _read_images(
         if named.setdefault(key, name) != name:
             raise InputError(f"{file}: image id {key} stands for both {named[key]} and {name}")
         index[key] = -1
-        path = _locate(layout, folders, name)
+        path = _locate(layout, folders, name) or others.get(folded(name))
         if path is None:
             dataset.report(file, Fault.NO_IMAGE, f"{name} was not found")
             continue
@@ -191,6 +195,18 @@ def _locate(layout: Layout, folders: list[tuple[str, int]], name: str) -> str | 
         if path := layout.locate(folder, name.split("/", skip)[-1]):
             return path
     return None
+
+
+def _in_siblings(layout: Layout, folders: list[tuple[str, int]]) -> dict[str, str]:
+    """Images spread over several folders may lie in more than the probes met: those files, by their unique names."""
+    if len(folders) < 2:
+        return {}
+    splits, found = {layout.split_of(Path(folder)) for folder, _ in folders}, defaultdict(list)
+    for parent in {Path(folder).parent for folder, _ in folders}:
+        for sibling in _subfolders(parent):
+            for file in layout.contents(sibling) if layout.split_of(sibling) in splits else ():
+                found[folded(file.name)].append(str(file))
+    return {name: files[0] for name, files in found.items() if len(files) == 1}
 
 
 def _image_folders(layout: Layout, file: Path, names: list[str]) -> list[tuple[str, int]]:

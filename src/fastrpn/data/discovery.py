@@ -43,7 +43,14 @@ def read_dataset(
         "yolo": lambda _: read_yolo(layout),
     }
     wanted = [format] if format else list(FORMATS)
-    found = {name: files for name in wanted if (files := finders[name](layout))}
+    found: dict[str, list[Path]] = {}
+    for name in wanted:
+        try:
+            if files := finders[name](layout):
+                found[name] = files
+        except InputError:
+            if not found:  # beside another format's labels, a `data.yaml` may be some program's settings
+                raise
     if not found:
         raise InputError(
             f"{path}: found no {' or '.join(FORMATS[name] for name in wanted)} labels. "

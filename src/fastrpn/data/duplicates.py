@@ -1,11 +1,13 @@
 """Validation images that are also training images, whatever they are called."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 from fastrpn.data.dataset import Sample
@@ -18,11 +20,24 @@ MOST_DECODED = 5000
 _SIDE = 24
 
 
-def find_duplicates(train: Sequence[Sample], val: Sequence[Sample]) -> list[tuple[Sample, Sample]]:
-    """Pairs of a validation image and a training image that is the same file, or a resized or re-encoded copy."""
-    twins = _same_bytes(train, val)
-    if train and val and len(train) + len(val) <= MOST_DECODED:
-        twins = _same_picture(train, val) | twins
+def find_duplicates(
+    train: Sequence[Sample], val: Sequence[Sample], unreadable: Callable[[Sample, InputError], None] | None = None
+) -> list[tuple[Sample, Sample]]:
+    """Pairs of a validation image and a training image that is the same file, or a resized or re-encoded copy.
+
+    `unreadable` hears of each image that fails to decode on the way.
+    """
+    twins, everyone = _same_bytes(train, val), list(dict.fromkeys([*train, *val]))
+    if train and val and len(everyone) <= MOST_DECODED:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            decoded = dict(zip(everyone, pool.map(_thumbnail, everyone), strict=True))
+        thumbnails = {}
+        for sample, result in decoded.items():
+            if not isinstance(result, InputError):
+                thumbnails[sample] = result
+            elif unreadable is not None:
+                unreadable(sample, result)
+        twins = _same_picture(train, val, thumbnails) | twins
     return [(sample, twins[sample]) for sample in val if sample in twins]
 
 
@@ -55,24 +70,23 @@ def _digest(path: Path) -> bytes:
         return b""
 
 
-def _same_picture(train: Sequence[Sample], val: Sequence[Sample]) -> dict[Sample, Sample]:
+def _same_picture(
+    train: Sequence[Sample], val: Sequence[Sample], thumbnails: dict[Sample, np.ndarray]
+) -> dict[Sample, Sample]:
     """Thumbnails that differ nowhere by much, and overall by little beside their own contrast."""
-    known = np.stack([_thumbnail(sample.path) for sample in train])
-    squares = (known**2).sum(axis=1)
-    twins = {}
-    for sample in val:
-        thumbnail = _thumbnail(sample.path)
-        nearest = int(np.nan_to_num(squares - 2 * known @ thumbnail, nan=np.inf).argmin())
-        difference = known[nearest] - thumbnail
-        contrast = thumbnail.reshape(-1, 3).std(axis=0).mean()
-        if np.abs(difference).max() <= 10 and np.sqrt((difference**2).mean()) < 0.05 * contrast:
-            twins[sample] = train[nearest]
-    return twins
+    train, val = ([sample for sample in some if sample in thumbnails] for some in (train, val))
+    if not train or not val:
+        return {}
+    known, asked = (np.stack([thumbnails[sample] for sample in some]) for some in (train, val))
+    nearest = ((known**2).sum(axis=1) - 2 * (asked @ known.T)).argmin(axis=1)
+    difference, contrast = known[nearest] - asked, asked.reshape(len(val), -1, 3).std(axis=1).mean(axis=1)
+    alike = (np.abs(difference).max(axis=1) <= 10) & (np.sqrt((difference**2).mean(axis=1)) < 0.05 * contrast)
+    return {val[at]: train[nearest[at]] for at in np.flatnonzero(alike)}
 
 
-def _thumbnail(path: Path) -> np.ndarray:
+def _thumbnail(sample: Sample) -> np.ndarray | InputError:
     try:
-        small = load_preview(path, 3 * _SIDE).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
-    except InputError:  # it equals nothing; whoever needs its pixels reports it
-        return np.full(3 * _SIDE**2, np.nan, np.float32)
+        small = load_preview(sample.path, 3 * _SIDE).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR)
+    except InputError as error:
+        return error
     return np.asarray(small, np.float32).ravel() - 128

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 from fastrpn.data.dataset import ImageId
@@ -84,6 +84,7 @@ class Layout:
         self.is_folder = path.is_dir()
         self.root = path if self.is_folder else path.parent
         self._listings: dict[str, dict[str, str]] = {}
+        self._inside = cache(lambda folder: Path(os.path.relpath(folder, self.root)).parts)
 
     @cached_property
     def _files(self) -> list[str]:
@@ -127,5 +128,4 @@ class Layout:
         above = [self.root.name]
         if folded(self.root.name) in ("images", "labels", "annotations"):
             above.append(self.root.parent.name)
-        inside = Path(os.path.relpath(folder, self.root)).parts
-        return split_mentioned(stem, *inside, *filter(split_named, above))
+        return split_mentioned(stem, *self._inside(folder), *filter(split_named, above))

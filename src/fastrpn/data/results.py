@@ -95,7 +95,8 @@ class _Finder:
                 likeness[index] = [
                     folded(a) == folded(b) for a, b in zip(given.parts[::-1], own.parts[::-1], strict=False)
                 ]
-        return [index for index, alike in likeness.items() if alike == max(likeness.values())]
+        best = max(likeness.values(), default=None)
+        return [index for index, alike in likeness.items() if alike == best]
 
 
 def _unpadded(image_id: str) -> str:

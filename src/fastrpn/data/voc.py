@@ -16,6 +16,7 @@ from fastrpn.data.assembly import (
     measure,
     refuse_rotated,
     settle_splits,
+    split_by_folder,
 )
 from fastrpn.data.dataset import Dataset, Fault
 from fastrpn.data.layout import Layout, conflict, folded, read_lines, split_named
@@ -63,8 +64,7 @@ def read_voc(layout: Layout, files: list[Path], origin: int | None) -> Dataset:
     labels = _pair(dataset, layout, annotations)
     lists = _read_lists(dataset, layout, list_files, labels)
     if not lists:
-        for image in sorted(labels):
-            lists.setdefault(layout.split_of(image.parent) or "all", []).append(image)
+        lists = split_by_folder(dataset, layout, sorted(labels), {image.parent for image in labels})
     members = settle_splits(dataset, lists)
 
     reason = "as asked"
@@ -166,15 +166,16 @@ def _guess_origin(annotations: list[_Annotation]) -> tuple[int, str]:
 
 def _pair(dataset: Dataset, layout: Layout, annotations: dict[Path, _Annotation | None]) -> dict[Path, Path]:
     """Each image's label file. The file's own name decides, since <filename> goes stale when files are renamed."""
-    by_stem = defaultdict(list)
+    by_stem, by_folder = defaultdict(list), defaultdict(list)
     for image in map(Path, layout.images):
         by_stem[folded(image.stem)].append(image)
+        by_folder[folded(image.stem), image.parent.name].append(image)
     options = []
     for file, annotation in annotations.items():
         name = annotation.image_name if annotation else ""
         split = layout.split_of(file.parent)
         for rank, stem in enumerate((file.stem, Path(file.stem).stem if is_image(file.stem) else "", Path(name).stem)):
-            candidates = by_stem.get(folded(stem), [])
+            candidates = by_folder.get((folded(stem), file.parent.name)) or by_stem.get(folded(stem), [])
             for image in [each for each in candidates if each.parent == file.parent] or candidates:
                 if not conflict(split, layout.split_of(image.parent)):
                     distance = len(set(file.parent.parts) ^ set(image.parent.parts))

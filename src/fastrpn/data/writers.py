@@ -1,34 +1,21 @@
-"""Writing proposals, one image at a time: COCO results, YOLO labels, detectron2's proposal file, pictures."""
+"""Writing proposals, one image at a time: where each output goes, and what it may never replace."""
 
-import json
-import math
 import pickle
-import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from fastrpn.data.dataset import Dataset, ImageId, Sample, Scored
+from fastrpn.data.formats import NamedImage, Write, coco_results, detectron2_proposals, yolo_rows
 from fastrpn.data.layout import Layout, folded, relative_names, stable_ids
 from fastrpn.data.yolo import label_file
 from fastrpn.drawing import draw_boxes
 from fastrpn.errors import InputError
 from fastrpn.files import StrPath, atomic_write
 from fastrpn.images import image_size
-
-Write = Callable[..., None]
-
-
-class _Image(NamedTuple):
-    path: Path
-    image_id: ImageId
-    file_name: str
 
 
 @contextmanager
@@ -61,7 +48,10 @@ def open_writers(
     files = [Path(file) for file in (coco, detectron2) if file]
     _refuse_inputs([*files, *labels, *pictures], known, dataset)
     if coco:
-        _refuse_annotations(Path(coco))
+        _refuse_others(Path(coco), b"[", "a results list")
+    if detectron2:
+        _refuse_others(Path(detectron2), pickle.PROTO, "a pickle")
+        _refuse_shared_ids(known)
 
     with ExitStack() as stack:
         for folder in filter(None, (yolo, draw)):
@@ -70,7 +60,7 @@ def open_writers(
             Path(folder).mkdir(parents=True, exist_ok=True)
         streams = [
             stack.enter_context(stream(stack.enter_context(atomic_write(file))))
-            for stream, file in ((_coco_results, coco), (_detectron2_proposals, detectron2))
+            for stream, file in ((coco_results, coco), (detectron2_proposals, detectron2))
             if file
         ]
 
@@ -82,7 +72,7 @@ def open_writers(
                 with atomic_write(pictures[index]) as file:
                     picture.save(file, "JPEG", quality=92, subsampling=0)
             if yolo:
-                text = _yolo_rows(boxes, image_size(image.path) if pixels is None else pixels.shape[-2:])
+                text = yolo_rows(boxes, image_size(image.path) if pixels is None else pixels.shape[-2:])
                 with atomic_write(labels[index]) as file:
                     file.write(text.encode())
             for add in streams:
@@ -91,13 +81,13 @@ def open_writers(
         yield write
 
 
-def _identify(images: Sequence[Sample | Path]) -> list[_Image]:
+def _identify(images: Sequence[Sample | Path]) -> list[NamedImage]:
     names = relative_names([Path(image) for image in images if not isinstance(image, Sample)])
     loose = zip(stable_ids(names), names, strict=True)
     return [
-        _Image(image.path, image.image_id, image.file_name)
+        NamedImage(image.path, image.image_id, image.file_name)
         if isinstance(image, Sample)
-        else _Image(Path(image), *next(loose))
+        else NamedImage(Path(image), *next(loose))
         for image in images
     ]
 
@@ -118,7 +108,7 @@ def _output_stems(paths: list[Path]) -> list[str]:
     return list(taken.values())
 
 
-def _refuse_inputs(targets: list[Path], images: list[_Image], dataset: Dataset | None) -> None:
+def _refuse_inputs(targets: list[Path], images: list[NamedImage], dataset: Dataset | None) -> None:
     existing = {_identity(target): target for target in targets if target.exists()}
     if not existing:
         return
@@ -137,71 +127,19 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _refuse_annotations(file: Path) -> None:
+def _refuse_shared_ids(images: list[NamedImage]) -> None:
+    named: dict[ImageId, Path] = {}
+    for image in images:
+        if (first := named.setdefault(image.image_id, image.path)) != image.path:
+            raise InputError(
+                f"{first} and {image.path} share the id {image.image_id}, and detectron2's file tells images apart "
+                "by id alone. Write one split at a time."
+            )
+
+
+def _refuse_others(file: Path, start: bytes, kind: str) -> None:
+    """Only a file of the kind that is being written can be earlier output."""
     if file.is_file():
         with file.open("rb") as stream:
-            if stream.read(256).lstrip()[:1] not in (b"[", b""):
-                raise InputError(f"{file}: exists and is not a results list, so it is kept; choose another name")
-
-
-def _yolo_rows(boxes: Tensor, size: Sequence[int]) -> str:
-    height, width = size
-    corners = (boxes / boxes.new_tensor([width, height, width, height])).clamp(0, 1)
-    rows = torch.cat([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]], dim=1)
-    return "".join("0 {:.6f} {:.6f} {:.6f} {:.6f}\n".format(*row) for row in rows.tolist())
-
-
-@contextmanager
-def _coco_results(file: BinaryIO) -> Iterator[Write]:
-    separator = "\n"
-
-    def add(image: _Image, boxes: Tensor, scores: Tensor) -> None:
-        nonlocal separator
-        head = json.dumps({"image_id": image.image_id, "file_name": image.file_name, "category_id": 1})[:-1]
-        xywh = torch.cat([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], dim=1).round(decimals=3)
-        for box, score in zip(xywh.tolist(), scores.tolist(), strict=True):
-            file.write(f'{separator}{head}, "bbox": {box}, "score": {score:.8g}}}'.encode())
-            separator = ",\n"
-
-    file.write(b"[")
-    yield add
-    file.write(b"\n]\n")
-
-
-class _PickledAs:
-    """Pickles as the given call, in the form that `__reduce__` returns."""
-
-    def __init__(self, *call: Any) -> None:
-        self.call = call
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.call
-
-
-@contextmanager
-def _detectron2_proposals(file: BinaryIO) -> Iterator[Write]:
-    """A dict of three lists, with xyxy boxes. The arrays wait on disk, and pass through the pickler one by one."""
-    ids: list[ImageId] = []
-    counts: list[int] = []
-
-    def add(image: _Image, boxes: Tensor, scores: Tensor) -> None:
-        ids.append(image.image_id)
-        counts.append(len(boxes))
-        box_spool.write(boxes.numpy().astype("<f4").tobytes())
-        logit_spool.write(scores.logit(eps=1e-12).numpy().astype("<f4").tobytes())
-
-    def arrays(spool: Any, *row: int) -> _PickledAs:
-        # NumPy 2's own pickles name a private module that the NumPy 1 of most detectron2 installs lacks.
-        spool.seek(0)
-        shapes = ((count, *row) for count in counts)
-        items = (
-            _PickledAs(np.ndarray, (shape, "<f4", bytearray(spool.read(4 * math.prod(shape))))) for shape in shapes
-        )
-        return _PickledAs(list, (), None, items)
-
-    folder = Path(file.name).parent
-    with tempfile.TemporaryFile(dir=folder) as box_spool, tempfile.TemporaryFile(dir=folder) as logit_spool:
-        yield add
-        pickler = pickle.Pickler(file, protocol=4)
-        pickler.fast = True  # no memo, which would keep every array alive
-        pickler.dump({"ids": ids, "boxes": arrays(box_spool, 4), "objectness_logits": arrays(logit_spool)})
+            if stream.read(256).lstrip()[:1] not in (start, b""):
+                raise InputError(f"{file}: exists and is not {kind}, so it is kept; choose another name")

@@ -33,6 +33,8 @@ def export_onnx(
     )
     assert program is not None
     program.model.metadata_props["size"] = str(network.architecture.size)
+    if network.architecture.tile:
+        program.model.metadata_props["tile"] = str(network.architecture.tile)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the exporting machine's paths
     with atomic_write(path) as file:
@@ -43,9 +45,8 @@ def export_model(model: str | os.PathLike[str] | None, out: Path, top: int = 100
     """Write a trained model in the format that the suffix of `out` names."""
     if out.suffix.lower() not in (".onnx", ".safetensors"):
         raise InputError(f"The output must end in .onnx or .safetensors; got {out}.")
-    if model in BUILDERS:
+    if model in BUILDERS or (source := find_model(model)).suffix.lower() in (".pt", ".pth", ".ckpt"):
         raise InputError("Only models that fastrpn trained can be exported; torchvision exports its own detectors.")
-    source = find_model(model)
     if out.exists() and out.samefile(source):
         raise InputError(f"{out} is the model itself; choose another name.")
     network, record, _ = load_checkpoint(source)

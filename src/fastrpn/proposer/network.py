@@ -9,12 +9,12 @@ from torch.nn import functional as F
 from fastrpn.errors import InputError
 from fastrpn.proposer.backbone import DEEPEST_STRIDE, Backbone
 from fastrpn.proposer.neck import FeaturePyramid
-from fastrpn.rpn.anchors import FPN_SIZES, FPN_STRIDES, RATIOS
 from fastrpn.rpn.inputs import Pyramid
 from fastrpn.rpn.network import RegionProposalNetwork
 from fastrpn.rpn.refinement import Refiner
 from fastrpn.rpn.selection import PaddedProposals
 from fastrpn.rpn.targets import Targets
+from fastrpn.standard import FPN_SIZES, FPN_STRIDES, RATIOS
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """From images as users hold them to proposals in their own pixels."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from torchvision.transforms.v2.functional import to_dtype
 
 from fastrpn.errors import InputError
-from fastrpn.images import load_image, scale_for
+from fastrpn.files import StrPath
+from fastrpn.images import load_each, load_image, scale_for
 from fastrpn.ops.boxes import clip_boxes
 from fastrpn.ops.suppression import nms
 from fastrpn.proposer.network import ProposalNetwork
@@ -111,6 +112,11 @@ class Proposer(nn.Module):
 
         batched = isinstance(images, Tensor | np.ndarray) and images.ndim == 4
         return [one(image) for image in images] if batched or isinstance(images, list | tuple) else one(images)
+
+    def on_files(self, paths: Iterable[StrPath], top: int, **options: Any) -> Iterator[Proposals | InputError]:
+        """Each file's proposals in turn, or the reason that it cannot be read."""
+        for pixels in load_each(paths):
+            yield pixels if isinstance(pixels, InputError) else self(pixels, top, **options)
 
     def _scale(self, image_size: tuple[int, int], size: int | None, tile: int | None) -> float:
         return 1.0 if size is None else scale_for(image_size, size, tile)

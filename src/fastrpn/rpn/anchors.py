@@ -11,11 +11,9 @@ from fastrpn.errors import InputError
 from fastrpn.ops.boxes import wide
 from fastrpn.ops.grid import AnchorGrid
 from fastrpn.rpn.inputs import FeatureMaps, Images, Pyramid, batch_of, sizes_of
+from fastrpn.standard import FPN_SIZES, RATIOS
 
 PerLevel = Sequence[float] | Sequence[Sequence[float]]
-FPN_STRIDES = (4, 8, 16, 32, 64)
-FPN_SIZES = ((32,), (64,), (128,), (256,), (512,))
-RATIOS = (0.5, 1.0, 2.0)
 
 
 def make_templates(sizes: Sequence[float], ratios: Sequence[float]) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import nn
 
 from fastrpn.errors import InputError
-from fastrpn.rpn.anchors import FPN_SIZES, RATIOS, AnchorGenerator, PerLevel
+from fastrpn.rpn.anchors import AnchorGenerator, PerLevel
 from fastrpn.rpn.assignment import Matcher
 from fastrpn.rpn.batch import Batch
 from fastrpn.rpn.coder import BoxCoder
@@ -17,6 +17,7 @@ from fastrpn.rpn.losses import Objective, SampledObjective
 from fastrpn.rpn.refinement import Refiner, RefiningEngine
 from fastrpn.rpn.sampling import BalancedSampler
 from fastrpn.rpn.selection import Selector
+from fastrpn.standard import FPN_SIZES, RATIOS
 
 Budget = int | Mapping[str, int]
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from fastrpn.data.dataset import Sample
 from fastrpn.images import scale_for
-from fastrpn.rpn.anchors import FPN_SIZES, FPN_STRIDES, RATIOS
+from fastrpn.standard import FPN_SIZES, FPN_STRIDES, RATIOS
 
 Sizes = tuple[tuple[float, ...], ...]
 
@@ -44,12 +44,8 @@ class AnchorChoice:
         return self.standard.coverage < GOOD_COVERAGE and gain >= WORTHWHILE_GAIN
 
     @property
-    def sizes(self) -> Sizes:
-        return (self.fitted if self.use_fitted else self.standard).sizes
-
-    @property
-    def ratios(self) -> tuple[float, ...]:
-        return (self.fitted if self.use_fitted else self.standard).ratios
+    def chosen(self) -> Anchors:
+        return self.fitted if self.use_fitted else self.standard
 
     @property
     def note(self) -> str:

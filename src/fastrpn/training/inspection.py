@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from fastrpn.data import Dataset, Sample, describe_duplicates, find_duplicates, training_split
+from fastrpn.data.dataset import Fault
 from fastrpn.errors import InputError
-from fastrpn.rpn.anchors import FPN_SIZES, FPN_STRIDES, RATIOS
+from fastrpn.standard import FPN_SIZES, FPN_STRIDES
 from fastrpn.training.anchor_fit import choose_anchors, resized_boxes
 
 _PERCENTILES = {"min": 0, "p5": 5, "median": 50, "p95": 95, "max": 100}
@@ -19,7 +20,6 @@ def inspect_dataset(
     tile: int | None = None,
     strides: Sequence[int] = FPN_STRIDES,
     standard_sizes: Sequence[Sequence[float]] = FPN_SIZES,
-    standard_ratios: Sequence[float] = RATIOS,
 ) -> dict[str, Any]:
     """Counts, problems, box sizes and anchor coverage, ready for `json.dumps`.
 
@@ -30,13 +30,15 @@ def inspect_dataset(
         train, val, notes = training_split(dataset)
     except InputError as error:
         train, val, notes = dataset.samples(), [], [f"This set cannot be trained on. {error}"]
-    duplicates = find_duplicates(train, val)
+    duplicates = find_duplicates(
+        train, val, lambda sample, error: dataset.report(sample.path, Fault.BROKEN_IMAGE, error)
+    )
     notes = [*dataset.notes, *notes, *describe_duplicates(duplicates, len(val))]
 
     box_sizes = anchors = None
     if any(sample.box_count for sample in train):
         box_sizes = _box_sizes(train, size, tile)
-        choice = choose_anchors(train, size, tile, strides, standard_sizes, standard_ratios)
+        choice = choose_anchors(train, size, tile, strides, standard_sizes)
         anchors = {
             "strides": list(strides),
             "standard": choice.standard._asdict(),

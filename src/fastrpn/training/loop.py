@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from fastrpn.proposer.predictor import Proposer
 from fastrpn.training.batches import Batch, Batches
 from fastrpn.training.processes import Processes
 from fastrpn.training.recall import average_recall
-from fastrpn.training.recipes import rate_factor, start_training
+from fastrpn.training.recipes import rate_factor, set_training_mode
 from fastrpn.training.run_folder import Record, RunFolder
 from fastrpn.training.settings import Settings
 
@@ -38,6 +38,11 @@ class Reporter:
     def validated(self, step: int, recall: dict[str, Any]) -> None: ...
 
 
+def _unchanged(batch: Any) -> Any:
+    """The loader's own default would turn each array into a tensor."""
+    return batch
+
+
 @dataclass
 class Loop:
     network: ProposalNetwork
@@ -47,6 +52,7 @@ class Loop:
     folder: RunFolder
     processes: Processes
     reporter: Reporter
+    told: set[str] = field(default_factory=set)
 
     def _step(self, model: nn.Module, batch: Batch, step: int) -> dict[str, float]:
         device = self.processes.device
@@ -67,8 +73,8 @@ class Loop:
         norm = nn.utils.clip_grad_norm_(
             [p for group in self.optimizer.param_groups for p in group["params"]], _MOST_NORM
         )
-        *numbers, size = torch.cat([values.detach(), norm[None]]).tolist()
-        if not np.isfinite(size):  # before it can reach the weights, and through them a checkpoint
+        *numbers, norm_value = torch.cat([values.detach(), norm[None]]).tolist()
+        if not np.isfinite(norm_value):  # before it can reach the weights, and through them a checkpoint
             raise DivergedError(f"Training diverged at step {step + 1}: the gradients are not finite. Lower --lr.")
         self.optimizer.step()
         return dict(zip(losses, numbers, strict=True))
@@ -77,21 +83,32 @@ class Loop:
         """Each process proposes for its share, so every image counts once."""
         self.processes.copy_from_leader(self.network.buffers())
         proposer, (rank, total, _) = Proposer.of(self.network.eval()), self.processes
-        shares = self.processes.gather([proposer(sample.path, top=1000) for sample in samples[rank::total]])
-        start_training(self.network, self.settings)
-        return average_recall(samples, (shares[at % total][at // total] for at in range(len(samples)))).to_dict()
+        shares = self.processes.gather(list(proposer.on_files([each.path for each in samples[rank::total]], 1000)))
+        set_training_mode(self.network, self.settings)
+        recall = average_recall(samples, (shares[at % total][at // total] for at in range(len(samples))))
+        self._tell_unreadable(recall.errors)
+        return recall.to_dict()
+
+    def _tell_unreadable(self, errors: Sequence[str]) -> None:
+        for error in errors:
+            if error not in self.told:
+                self.told.add(error)
+                self.reporter.note(f"Left out: {error}")
 
     def run(self, batches: Batches, validation: Sequence[Sample], workers: int) -> None:
         record, steps, leader = self.record, self.settings.steps, self.processes.rank == 0
-        start_training(self.network, self.settings)
+        set_training_mode(self.network, self.settings)
         model = self.processes.wrap(self.network)
         checks = {-(-steps * part // VALIDATIONS) for part in range(1, VALIDATIONS + 1)}
-        loader = DataLoader(batches, None, sampler=range(record.step, steps), num_workers=workers)
+        loader = DataLoader(
+            batches, None, sampler=range(record.step, steps), num_workers=workers, collate_fn=_unchanged
+        )
         saved = time.monotonic()
         self.reporter.progress(record.step, steps, None)
         for batch in loader:
             if isinstance(batch, InputError):
                 raise batch
+            self._tell_unreadable(batch.errors)
             losses = self._step(model, batch, record.step)
             record.step += 1
             self.reporter.progress(record.step, steps, sum(losses.values()))

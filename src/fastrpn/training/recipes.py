@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -31,7 +31,7 @@ def new_network(settings: Settings, samples: Sequence[Sample]) -> tuple[Proposal
     """An untrained network for these samples, and a note on its anchors."""
     recipe, (strides, sizes) = RECIPES[settings.recipe], settings.standard_anchors()
     choice = choose_anchors(samples, settings.size, settings.tile, strides, sizes)
-    anchors: Any = {"auto": choice, "standard": choice.standard, "fitted": choice.fitted}[settings.anchors]
+    anchors = {"auto": choice.chosen, "standard": choice.standard, "fitted": choice.fitted}[settings.anchors]
     backbone = settings.backbone, find_size_option(settings.backbone)
     architecture = Architecture(
         *backbone,
@@ -54,7 +54,7 @@ def _used_by(outputs: Sequence[torch.Tensor], parameters: list[nn.Parameter]) ->
     return [g is not None for g in torch.autograd.grad(total, parameters, allow_unused=True, retain_graph=True)]
 
 
-def prepare(network: ProposalNetwork, settings: Settings) -> torch.optim.Optimizer:
+def equip_for_training(network: ProposalNetwork, settings: Settings) -> torch.optim.Optimizer:
     """Give the network its objective, freeze what should not train, and make the optimiser."""
     recipe, parameters = RECIPES[settings.recipe], list(network.backbone.parameters())
     if recipe.objective is not None:
@@ -82,7 +82,7 @@ def freeze_statistics(network: nn.Module) -> None:
             module.eval()
 
 
-def start_training(network: ProposalNetwork, settings: Settings) -> None:
+def set_training_mode(network: ProposalNetwork, settings: Settings) -> None:
     """Training mode. Pretrained batch norm keeps its statistics, which batches of a few images would only spoil."""
     network.train()
     if settings.pretrained:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from fastrpn.errors import InputError
+from fastrpn.standard import FPN_SIZES, FPN_STRIDES
 
 RECIPES = ("refined", "paper")
 AUGMENTS = ("none", "light", "strong")
-LEVELS = {"fpn": (4, 8, 16, 32, 64), "fpn8": (8, 16, 32, 64), "single": (16,)}
+LEVELS = {"fpn": FPN_STRIDES, "fpn8": FPN_STRIDES[1:], "single": (16,)}
 ANCHORS = ("auto", "standard", "fitted")
 
 
@@ -45,4 +46,4 @@ class Settings:
     def standard_anchors(self) -> tuple[tuple[int, ...], tuple[tuple[float, ...], ...]]:
         """The strides, and the paper's anchor sizes for them."""
         strides = LEVELS[self.levels]
-        return strides, ((128, 256, 512),) if len(strides) == 1 else tuple((8 * stride,) for stride in strides)
+        return strides, ((128, 256, 512),) if len(strides) == 1 else FPN_SIZES[-len(strides) :]

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from fastrpn.data import Sample, describe_duplicates, find_duplicates, read_dataset, training_split
+from fastrpn.data.splits import MOST_HELD_OUT
 from fastrpn.errors import InputError
 from fastrpn.files import StrPath
 from fastrpn.proposer.predictor import check_sizes
 from fastrpn.training.batches import Batches
 from fastrpn.training.loop import Loop, Reporter
 from fastrpn.training.processes import join_processes, reproducible
-from fastrpn.training.recipes import new_network, prepare
+from fastrpn.training.recipes import equip_for_training, new_network
 from fastrpn.training.run_folder import Record, RunFolder, restore_optimizer
 from fastrpn.training.settings import Settings
 
@@ -22,14 +23,27 @@ from fastrpn.training.settings import Settings
 def _read(data: Sequence[StrPath], reporter: Reporter, **reading: Any) -> tuple[list[Sample], list[Sample]]:
     training: list[Sample] = []
     validation: list[Sample] = []
+    splits: dict[StrPath, tuple[list[Sample], list[Sample]]] = {}
     for path in data:
-        dataset = read_dataset(path, **reading)
-        some, held_out, notes = training_split(dataset)
-        for note in (f"{path}: {len(some)} training and {len(held_out)} validation images.", *dataset.notes, *notes):
-            reporter.note(note)
-        training += some
-        validation += held_out
+        if path not in splits:  # a set that is named again is drawn more often
+            dataset = read_dataset(path, check_images=True, **reading)
+            some, held_out, notes = training_split(dataset)
+            splits[path] = some, held_out
+            counts = f"{path}: {len(some)} training and {len(held_out)} validation images."
+            for note in (counts, *dataset.notes, *notes):
+                reporter.note(note)
+        training += splits[path][0]
+        validation += splits[path][1]
     return training, validation
+
+
+def _checked_on(validation: list[Sample], reporter: Reporter) -> list[Sample]:
+    """Each image once, and not so many that the checks outlast the training."""
+    validation = list(dict.fromkeys(validation))
+    if len(validation) <= MOST_HELD_OUT:
+        return validation
+    reporter.note(f"The run is checked on {MOST_HELD_OUT:,} of the validation images; `fastrpn eval` scores all.")
+    return [validation[at * len(validation) // MOST_HELD_OUT] for at in range(MOST_HELD_OUT)]
 
 
 def _digest(samples: Sequence[Sample]) -> str:
@@ -78,6 +92,9 @@ def train(
         paths = [data] if isinstance(data, str | os.PathLike) else data
         training, validation = _read(paths, reporter, format=format, voc_origin=voc_origin)
         digest = _digest(training) + _digest(validation)
+        validation = _checked_on(validation, reporter)
+        if resume and not used:
+            reporter.note(f"{out} holds no run to resume, so one starts.")
         if used and resume:
             network, record, state = folder.read()
             _check_resumable(record, options, digest, processes.total)
@@ -86,7 +103,7 @@ def train(
             network, note = new_network(settings, training)
             record, state = Record(asdict(settings), digest, processes.total), {}
         reporter.note(note)
-        optimizer = prepare(network.to(processes.device), settings)
+        optimizer = equip_for_training(network.to(processes.device), settings)
         restore_optimizer(optimizer, state)
         batches = Batches(training, settings, processes.rank, processes.total)
         copies = describe_duplicates(find_duplicates(training, validation), len(validation)) if leader else []
