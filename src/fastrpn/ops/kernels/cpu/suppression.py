@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import carray
 from torch import Tensor
 
 from fastrpn.ops.kernels.cpu.jit import helper, kernel
 from fastrpn.ops.kernels.cpu.ranking import best_first
-from fastrpn.ops.kernels.cpu.simd import LANES, any_above, load, maximum, minimum, pointer_to, splat
+from fastrpn.ops.kernels.cpu.simd import LANES, any_above, load, maximum, minimum, pointer_like, pointer_to, splat
 from fastrpn.ops.suppression import threshold_for
 
 _PER_BIN = 48
@@ -134,11 +135,26 @@ def _numbered(groups: Tensor) -> np.ndarray:
     return groups.unique(return_inverse=True)[1].numpy()
 
 
+@kernel
+def _suppress_at(boxes: int, scores: int, count: int, threshold: float, keep: Any) -> int:
+    """`_suppress` on contiguous float32 at these addresses. Making arrays of them would take as long as 20 boxes do."""
+    like = np.empty(0, np.float32)
+    corners, ranks = carray(pointer_like(boxes, like), (count, 4)), carray(pointer_like(scores, like), count)
+    return _suppress(corners, ranks, keep[:0], threshold, np.bool_(True), keep)
+
+
+def _is_flat(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous()
+
+
 def suppress(boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, limit: int) -> Tensor:
-    corners, ranks = np.ascontiguousarray(boxes.numpy()), np.ascontiguousarray(scores.numpy())
-    keep = np.empty(min(limit, len(ranks)), np.int64)
-    numbers = _NO_GROUPS if groups is None else _numbered(groups)
-    count = _suppress(corners, ranks, numbers, threshold_for(boxes.dtype, threshold), True, keep)
+    size, threshold = scores.numel(), threshold_for(boxes.dtype, threshold)
+    keep = np.empty(min(limit, size), np.int64)
+    if groups is None and _is_flat(boxes) and _is_flat(scores) and boxes.numel() == 4 * size:
+        count = _suppress_at(boxes.data_ptr(), scores.data_ptr(), size, threshold, keep)
+    else:
+        corners, ranks = np.ascontiguousarray(boxes.numpy()), np.ascontiguousarray(scores.numpy())
+        count = _suppress(corners, ranks, _NO_GROUPS if groups is None else _numbered(groups), threshold, True, keep)
     return torch.from_numpy(keep[:count])
 
 
