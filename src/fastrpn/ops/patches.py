@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fastrpn.ops.convolution import linear
 from fastrpn.ops.dispatch import kernels_for, op
@@ -30,6 +31,14 @@ def neighbours(cells: Tensor, sizes: list[int]) -> tuple[Tensor, Tensor]:
     """The cells [B, 9S] of the patches around cells [B, S], and whether each is on its map."""
     *_, near, on_map = _patch_cells(cells, sizes)
     return torch.where(on_map, near, cells[..., None, None]).flatten(1), on_map.flatten(1)
+
+
+def distinct_cells(cells: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row of cells [B, S] without its repeats, padded with cell 0, and the place [B, S] of each cell in that."""
+    ordered, order = cells.sort(dim=1)
+    rank = F.pad(ordered.diff(dim=1) != 0, (1, 0)).cumsum(1)
+    width = min(cells.shape[1], int(rank.max()) // 32 * 32 + 32)  # few sizes, since oneDNN builds code for each
+    return cells.new_zeros(len(cells), width).scatter_(1, rank, ordered), rank.scatter(1, order, rank)
 
 
 def as_patches(values: Tensor) -> Tensor:

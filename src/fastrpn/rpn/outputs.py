@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from fastrpn.errors import InputError
 from fastrpn.ops.boxes import pick, widen
 from fastrpn.ops.convolution import compute_dtype, conv3x3, conv_predict
-from fastrpn.ops.patches import as_patches, convolve_patches
+from fastrpn.ops.patches import as_patches, convolve_patches, distinct_cells
 from fastrpn.rpn.inputs import Pyramid
 
 
@@ -125,7 +125,12 @@ class ConvOutputs(HeadOutputs):
             patches = self.features.patches(cells)
         else:
             near, on_map = self.features.neighbours(cells)
-            patches = as_patches(self._hidden_at(near, depth - 1) * on_map[..., None])  # padding is zero, not an output
+            if near.is_cpu and not torch.compiler.is_compiling():  # where shapes are free to follow the values
+                once, places = distinct_cells(near)
+                values = pick(self._hidden_at(once, depth - 1), places)
+            else:
+                values = self._hidden_at(near, depth - 1)
+            patches = as_patches(values * on_map[..., None])  # padding is zero, not an output
         return convolve_patches(patches, *self.hidden[depth - 1]).relu()
 
     def at(self, index: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from fastrpn.ops.grid import level_rows
 from fastrpn.ops.kernels.cpu.grid import locate
 from fastrpn.ops.kernels.cpu.jit import kernel
 from fastrpn.ops.kernels.cpu.memory import allocate
-from fastrpn.ops.kernels.cpu.simd import advance, claim, pointer_like
+from fastrpn.ops.kernels.cpu.simd import advance, claim, pointer_like, pointer_to
 from fastrpn.ops.kernels.cpu.threads import WORTH_A_THREAD, share
 from fastrpn.ops.patches import map_shapes
 
@@ -30,14 +30,18 @@ def _move(rows: Any, cells: Any, patches: Any, add_to_maps: bool, counter: Any) 
             level, y, x = locate(rows, cells[image, at])
             row, top, left = rows[level], y - 1, x - 1
             data = advance(pointer_like(row[3], patches), image * row[4] + top * row[6] + left * row[7])
-            for dy in range(max(0, -top), min(3, row[1] - top)):
-                for dx in range(max(0, -left), min(3, row[2] - left)):
-                    cell = advance(data, dy * row[6] + dx * row[7])
-                    for channel in range(block * _CHANNELS, min(channels, (block + 1) * _CHANNELS)):
-                        if add_to_maps:
-                            cell[channel * row[5]] += patches[image, at, channel, dy, dx]
-                        else:
-                            patches[image, at, channel, dy, dx] = cell[channel * row[5]]
+            patch, (step, down, across) = pointer_to(patches[image, at]), (row[5], row[6], row[7])
+            lines = top >= 0, True, top + 2 < row[1]
+            columns = left >= 0, True, left + 2 < row[2]
+            for channel in range(block * _CHANNELS, min(channels, (block + 1) * _CHANNELS)):
+                for dy in range(3):
+                    for dx in range(3):
+                        if lines[dy] and columns[dx]:
+                            on_map, in_patch = channel * step + dy * down + dx * across, 9 * channel + 3 * dy + dx
+                            if add_to_maps:
+                                data[on_map] += patch[in_patch]
+                            else:
+                                patch[in_patch] = data[on_map]
 
 
 def _run(maps: list[Tensor], cells: Tensor, patches: Tensor, add_to_maps: bool) -> None:
