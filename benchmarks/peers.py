@@ -32,6 +32,8 @@ NETWORKS = [
     (601, 799, 2, 128, 9, 2, 100, False, 2),
     (480, 640, 1, 256, 3, 1, 10, False, 1),
     (480, 640, 2, 256, 3, 1, 10, True, 2),
+    (800, 1344, 1, 256, 3, 1, 7, True, 2),
+    (224, 224, 2, 512, 9, 2, 20, False, 2),
     (320, 320, 1, 64, 3, 1, 5000, False, 2),
     (3000, 4000, 1, 64, 3, 1, 3, False, 2),
 ]
@@ -39,6 +41,7 @@ NETWORKS = [
 
 def milliseconds(function):
     function()
+    function()  # a compiler may go to work again on the second call
     times, end = [], time.perf_counter() + 0.3
     while len(times) < 2 or time.perf_counter() < end:
         start = time.perf_counter()
@@ -79,7 +82,7 @@ def in_onnx_runtime(rpn, images, features):
 
 
 def networks(compiled):
-    for row, (height, width, batch, channels, per_cell, depth, boxes, bfloat16, threads) in enumerate(NETWORKS):
+    for height, width, batch, channels, per_cell, depth, boxes, bfloat16, threads in NETWORKS:
         torch.set_num_threads(threads)
         setup, stock = Setup(CPU, height, width, batch, channels, bfloat16), standard_rpn(channels, per_cell, depth)
         fast = fastrpn.accelerate(copy.deepcopy(stock))
@@ -89,11 +92,13 @@ def networks(compiled):
         peers = {"eager": inference(setup, stock.eval(), *plain), "channels-last": inference(setup, stock, *last)}
         if not bfloat16:
             peers["ONNX Runtime"] = in_onnx_runtime(stock, *plain[:2])
-        if row in compiled:
+        if compiled:
             torch.compiler.reset()
             peers["compiled"] = inference(setup, torch.compile(stock), *last)
         compare(f"inference, {name}", inference(setup, fast.eval(), *plain), peers)
         peers = {"eager": rpn_step(setup, stock.train(), plain), "channels-last": rpn_step(setup, stock, last)}
+        if compiled:
+            peers["compiled"] = rpn_step(setup, torch.compile(stock), last)
         compare(f"training, {name}, {boxes} boxes", rpn_step(setup, fast.train(), plain), peers)
 
 
@@ -153,9 +158,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=["network", "nms"])
     parser.add_argument(
-        "--compile", type=int, nargs="*", default=[0], help="the rows that also get torch.compile, at a minute each"
+        "--no-compile", action="store_true", help="leave out torch.compile, which takes a minute or two a row"
     )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    networks(options.compile) if options.suite == "network" else suppression()
+    networks(not options.no_compile) if options.suite == "network" else suppression()

@@ -6,6 +6,7 @@ FOLDER is a COCO, VOC or YOLO data set, such as BCCD. All its objects count as o
 """
 
 import argparse
+import functools
 
 import timm
 import torch
@@ -37,9 +38,9 @@ def prepare(backbone, sample):
     return features, torch.tensor([[*size, scale]]), F.pad(boxes, (0, 1), value=1)[None], torch.tensor([len(boxes)])
 
 
-def recall_of(rpn, samples, inputs):
+def recall_of(rpn, samples, inputs_of):
     found = []
-    for features, im_info, *_ in inputs:
+    for features, im_info, *_ in map(inputs_of, samples):
         boxes = rpn.eval()(features, im_info)[0][0, :, 1:]
         boxes = boxes[boxes.any(1)] / im_info[0, 2]
         found.append(fastrpn.Proposals(boxes, torch.linspace(1, 0, len(boxes))))  # rois come best first
@@ -55,7 +56,7 @@ def main():
     torch.manual_seed(0)
     training, validation, _ = training_split(fastrpn.read_dataset(options.folder))
     backbone = timm.create_model("resnet18", pretrained=True, features_only=True, out_indices=(3,)).eval()
-    train_inputs, val_inputs = ([prepare(backbone, sample) for sample in some] for some in (training, validation))
+    inputs_of = functools.lru_cache(1000)(functools.partial(prepare, backbone))  # about a megabyte each
 
     (channels,) = backbone.feature_info.channels()
     rpn, choose_rois = classic.RPN(channels, anchor_scales=(3, 7, 14)), classic.ProposalTargetLayer(nclasses=2)
@@ -63,9 +64,9 @@ def main():
     optimizer = torch.optim.AdamW([*rpn.parameters(), *second_stage.parameters()], fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=options.steps)
 
-    print(f"step 0: {recall_of(rpn, validation, val_inputs)}")
+    print(f"step 0: {recall_of(rpn, validation, inputs_of)}")
     for step, index in enumerate(torch.randint(len(training), (options.steps,)).tolist(), start=1):
-        features, im_info, gt_boxes, num_boxes = train_inputs[index]
+        features, im_info, gt_boxes, num_boxes = inputs_of(training[index])
         rois, rpn_class_loss, rpn_box_loss = rpn.train()(features, im_info, gt_boxes, num_boxes)
         rois, labels, *weighted = (part.flatten(0, 1) for part in choose_rois(rois, gt_boxes, num_boxes))
         scores, deltas = second_stage(roi_align(features, rois, POOLED, 1 / STRIDE, 1)).split([2, 4], dim=1)
@@ -75,9 +76,7 @@ def main():
         optimizer.step()
         schedule.step()
         if step % max(1, options.steps // 4) == 0:
-            print(
-                f"step {step}: {recall_of(rpn, validation, val_inputs)}; second stage's loss {second_loss.item():.2f}"
-            )
+            print(f"step {step}: {recall_of(rpn, validation, inputs_of)}; second stage's loss {second_loss.item():.2f}")
 
 
 if __name__ == "__main__":

@@ -94,6 +94,8 @@ def test_full_disk_keeps_the_last_checkpoint(shapes, tmp_path, monkeypatch):
 
     with pytest.raises(OSError, match=r"No space.*safetensors"):
         fastrpn.train(shapes, tmp_path, steps=8, reporter=FillDisk(), **QUICK)
+    with pytest.raises(OSError, match="No space"):
+        fastrpn.train(shapes, tmp_path, steps=3, overwrite=True, **QUICK)
     monkeypatch.undo()
     assert fastrpn.train(shapes, tmp_path, resume=True, device="cpu").step == 8
 

@@ -16,7 +16,7 @@ FeatureMaps: TypeAlias = "Mapping[str, Tensor] | Sequence[Tensor] | Tensor | Pyr
 
 def batch_of(images: Images) -> Tensor:
     """The padded batch [B, 3, H, W]."""
-    if not isinstance(images, Tensor) and not hasattr(images, "image_sizes"):
+    if not isinstance(images, (Tensor, ImageList)) and not hasattr(images, "image_sizes"):
         raise InputError(f"images must be an ImageList or a tensor [B, 3, H, W]; got a {type(images).__name__}.")
     return images if isinstance(images, Tensor) else images.tensors
 

@@ -38,10 +38,14 @@ class RunFolder:
     def is_used(self) -> bool:
         return any((self.path / name).exists() for name in (LAST, BEST, LOG))
 
-    def clear(self) -> None:
-        """Remove a run's own files, and nothing else."""
-        for name in (BEST, LOG, LAST):
+    def start(self, network: ProposalNetwork, record: Record) -> None:
+        """Save a new run. An earlier one's files, and nothing else, go only once that has worked."""
+        staged = self.path / ".fastrpn-new.tmp"
+        save_checkpoint(staged, network, asdict(record))
+        for name in (BEST, LOG):
             (self.path / name).unlink(missing_ok=True)
+        staged.replace(self.path / LAST)
+        self.save_log(record)
 
     def tidy(self) -> None:
         """Remove what a kill left half written."""

@@ -108,10 +108,11 @@ def train(
         batches = Batches(training, settings, processes.rank, processes.total)
         copies = describe_duplicates(find_duplicates(training, validation), len(validation)) if leader else []
         if leader:
-            if overwrite:
-                folder.clear()
             folder.tidy()
-            folder.save_last(network, record, optimizer)
+            if used and resume:
+                folder.save_log(record)  # a kill may have come between the checkpoint and the log
+            else:
+                folder.start(network, record)
         if workers is None:  # on a CPU the network needs every core
             workers = 0 if processes.device.type == "cpu" else min(8, (os.cpu_count() or 1) // processes.total)
         Loop(network, optimizer, settings, record, folder, processes, reporter).run(batches, validation, workers)
