@@ -6,7 +6,7 @@ import pytest
 import torch
 from reference import random_boxes
 from torch import nn
-from torchvision.models._utils import IntermediateLayerGetter
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
 from fastrpn.adapters.layers import speed_up_layers
@@ -56,11 +56,17 @@ def test_linear(rows, bias):
 
 
 @torch.no_grad()
-def test_a_body_with_a_users_layer_keeps_its_layout():
-    class Flat(nn.Module):
-        def forward(self, maps):
-            return maps.view(len(maps), -1)
+def test_a_backbone_keeps_its_layout_for_a_users_hook():
+    stock, images = resnet_fpn_backbone(backbone_name="resnet18", weights=None).eval(), torch.rand(1, 3, 64, 64)
+    fast, seen = faster(stock), []
+    torch.testing.assert_close(fast(images), stock(images), atol=1e-3, rtol=1e-4)
+    fast.body.conv1.register_forward_hook(lambda layer, inputs, output: seen.append(output.view(1, -1).shape))
+    fast(images)
+    assert seen == [(1, 64 * 32 * 32)]
 
-    body = IntermediateLayerGetter(nn.Sequential(nn.Conv2d(3, 4, 1), Flat()), {"1": "out"})
-    speed_up_layers(body, ())
-    assert body(torch.rand(2, 3, 5, 5))["out"].shape == (2, 100)
+
+def test_an_output_can_join_a_graph_in_place():
+    with torch.no_grad():
+        output = faster(FrozenBatchNorm2d(3))(torch.rand(1, 3, 4, 4))
+    output += torch.ones((), requires_grad=True)
+    assert output.requires_grad

@@ -139,3 +139,10 @@ def test_bare_names_of_images_spread_over_many_folders(tmp_path):
         picture(tmp_path / f"images/batch{index // 2}/{index}.jpg", 8, 8)
     put(tmp_path / "x.json", coco_json({index: f"{index}.jpg" for index in range(200)}, [(1, [1, 1, 5, 5])]))
     assert stems(read_dataset(tmp_path)) == {"all": [str(index) for index in range(200)]}
+
+
+def test_a_missing_image_is_not_taken_from_the_set_next_door(tmp_path):
+    for name in ("mine/a", "mine/more/b", "other/c"):
+        picture(tmp_path / f"{name}.jpg")
+    put(tmp_path / "mine/x.json", coco_json({name: f"{name}.jpg" for name in "abc"}, [("a", [1, 1, 5, 5])]))
+    assert stems(read_dataset(tmp_path / "mine")) == {"all": ["a", "b"]}

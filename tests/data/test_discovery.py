@@ -172,8 +172,9 @@ def test_another_programs_data_yaml_does_not_hide_a_coco_set(tmp_path):
     assert stems(read_dataset(tmp_path)) == {"all": ["a"]}
 
 
-def test_a_class_folder_called_train_is_no_split(tmp_path):
+def test_a_class_folder_called_train_gets_a_note(tmp_path):
     for kind in ("bus", "car", "train"):
         picture(tmp_path / f"{kind}/{kind}.jpg")
         put(tmp_path / f"{kind}/{kind}.xml", voc_xml((1, 1, 9, 9)))
-    assert stems(read_dataset(tmp_path)) == {"all": ["bus", "car", "train"]}
+    dataset = read_dataset(tmp_path)
+    assert stems(dataset) == {"train": ["train"]} and "there is a train split: 2." in dataset.notes[0]

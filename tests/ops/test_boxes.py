@@ -80,3 +80,14 @@ def test_matcher_on_a_matrix(body, shape, rule):
 def test_matcher_on_nan_and_on_a_box_that_overlaps_nothing(body, clobber):
     iou = torch.tensor([[0.9, torch.nan, 0.1, 0.0], [0.0, 0.0, 0.0, 0.0], [0.1, 0.1, 0.2, 0.0]], device=body)
     assert Matcher(0.7, 0.3, True, clobber)(iou).tolist() == [0, -2, -1 if clobber else 2, -1]
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_inputs_can_still_be_resized(name):
+    a, b = boxes(70), boxes(70)
+    FUNCTIONS[name](a, b)
+    assert a.resize_(999, 4).shape == b.resize_(999, 4).shape
+
+
+def test_iou_in_torchscript():
+    torch.testing.assert_close(torch.jit.script(ops.box_iou)(a := boxes(9), a), ops.box_iou(a, a), **EXACT)

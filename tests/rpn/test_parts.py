@@ -100,5 +100,8 @@ def test_head_without_a_graph_equals_torchvisions(depth):
     torch.testing.assert_close(torch.jit.script(head)(maps), theirs(maps))
     with torch.autocast("cpu"):
         torch.testing.assert_close(head(maps), theirs(maps), atol=0.05, rtol=0)
+    assert RPNHead.flatten(*head([level[:0] for level in maps]))[1].shape == (0, 3 * 1024, 4)
     head.cls_logits.register_forward_hook(lambda module, inputs, output: -output)
     torch.testing.assert_close(head(maps)[0][0], -theirs(maps)[0][0])
+    head.cls_logits = torch.nn.Conv2d(16, 6, 1)
+    assert head(maps)[0][0].shape[1] == 6

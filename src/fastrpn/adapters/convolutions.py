@@ -17,7 +17,7 @@ class WinogradConv2d(nn.Conv2d):
         if not fits or not keeps_size(self, 3):
             return super()._conv_forward(input, weight, bias)
         bias = weight.new_zeros(len(weight)) if bias is None else bias
-        return conv3x3([input], weight, bias, False, compute_dtype(input))[0]
+        return conv3x3([input], weight, bias, False, compute_dtype(input))[0].detach()
 
 
 def speed_up_convolutions(layers: Iterable[nn.Module]) -> None:

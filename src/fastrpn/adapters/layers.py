@@ -2,13 +2,14 @@
 
 The 3x3 convolutions take Winograd's method, whose outputs are channels-last; the rest keep up with that layout. Each
 class is its parent whenever a graph is wanted or the input is unusual. None keeps anything between calls.
+Outputs are detached, because torch forbids changing a view made without a graph once there is one.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.models._utils import IntermediateLayerGetter
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign, poolers
 
 from fastrpn.adapters.convolutions import WinogradConv2d, speed_up_convolutions
@@ -16,14 +17,21 @@ from fastrpn.ops.convolution import linear
 from fastrpn.ops.dispatch import plain_inference
 from fastrpn.ops.kernels.cpu.memory import allocate
 from fastrpn.ops.pooling import align_boxes
+from fastrpn.rpn.stock import is_hooked
 
 _MANY_ROWS = 128  # from here on, a linear layer repays the reordering of its weights
 
 
-class ChannelsLastBody(IntermediateLayerGetter):
+class ChannelsLastBackbone(BackboneWithFPN):
     def forward(self, x: Tensor) -> Any:
-        fits = plain_inference(x) and x.dim() == 4
+        fits = plain_inference(x) and x.dim() == 4 and all(map(_takes_any_layout, self.modules()))
         return super().forward(x.contiguous(memory_format=torch.channels_last) if fits else x)
+
+
+def _takes_any_layout(layer: nn.Module) -> bool:
+    """A user's own layer or hook might call `view`."""
+    home = _STOCK.get(type(layer), type(layer)).__module__
+    return home.startswith(("torch.", "torchvision.")) and not is_hooked(layer) and "forward" not in vars(layer)
 
 
 def _normalised(norm: Any, x: Tensor) -> Tensor | None:
@@ -36,7 +44,7 @@ def _normalised(norm: Any, x: Tensor) -> Tensor | None:
     scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
     shift = norm.bias - norm.running_mean * scale
     target = allocate(x.shape).as_strided(x.shape, torch.empty_like(x, device="meta").stride())
-    return torch.addcmul(shift[:, None, None], x, scale[:, None, None], out=target)
+    return torch.addcmul(shift[:, None, None], x, scale[:, None, None], out=target).detach()
 
 
 class FastBatchNorm2d(nn.BatchNorm2d):
@@ -56,7 +64,7 @@ class FastLinear(nn.Linear):
         fits = plain_inference(input, self.weight) and input.shape[1:] == (self.in_features,)
         if not fits or len(input) < _MANY_ROWS:
             return super().forward(input)
-        return linear(input[None], self.weight, self.bias)[0].contiguous()
+        return linear(input[None], self.weight, self.bias)[0].contiguous().detach()
 
 
 class ChannelsLastRoIAlign(MultiScaleRoIAlign):
@@ -70,11 +78,11 @@ class ChannelsLastRoIAlign(MultiScaleRoIAlign):
             self.scales, self.map_levels = poolers._setup_scales(maps, image_shapes, *canonical)
         rois = poolers._convert_to_roi_format(boxes)
         levels = self.map_levels(boxes) if len(maps) > 1 else torch.zeros(len(rois))
-        return align_boxes(maps, self.scales, rois, levels, self.output_size, self.sampling_ratio)
+        return align_boxes(maps, self.scales, rois, levels, self.output_size, self.sampling_ratio).detach()
 
 
 _FASTER: dict[type, type] = {
-    IntermediateLayerGetter: ChannelsLastBody,
+    BackboneWithFPN: ChannelsLastBackbone,
     nn.BatchNorm2d: FastBatchNorm2d,
     FrozenBatchNorm2d: FastFrozenBatchNorm2d,
     nn.Linear: FastLinear,
@@ -83,19 +91,13 @@ _FASTER: dict[type, type] = {
 _STOCK = {WinogradConv2d: nn.Conv2d} | {faster: stock for stock, faster in _FASTER.items()}
 
 
-def _takes_any_layout(module: nn.Module) -> bool:
-    """A user's own layer might call `view`."""
-    homes = (_STOCK.get(type(layer), type(layer)).__module__ for layer in module.modules())
-    return all(home.startswith(("torch.", "torchvision.")) for home in homes)
-
-
 def speed_up_layers(model: nn.Module, but: tuple[nn.Module, ...]) -> None:
     """Change the class of each layer in `model` that has a faster one, apart from those inside `but`."""
     spared = {layer for part in but for layer in part.modules()}
     layers = [layer for layer in model.modules() if layer not in spared]
     speed_up_convolutions(layers)
     for layer in layers:
-        if type(layer) in _FASTER and _takes_any_layout(layer):
+        if type(layer) in _FASTER:
             layer.__class__ = _FASTER[type(layer)]
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from fastrpn import ops
 from fastrpn.errors import InputError
 from fastrpn.ops import boxes as box_ops
+from fastrpn.ops.dispatch import kernels_for
 from fastrpn.rpn.coder import BoxCoder
 
 CODER = BoxCoder(bbox_xform_clip=70.0)  # capped only so that sizes stay finite in float32
@@ -67,7 +68,7 @@ def bbox_overlaps_batch(anchors: Tensor, gt_boxes: Tensor) -> Tensor:
     anchors = anchors[..., 1:] if anchors.dim() == 3 and anchors.shape[-1] == 5 else anchors
     iou = bbox_overlaps(anchors, gt_boxes)
     for padding, value in ((is_padding(gt_boxes)[:, None], 0), (is_padding(anchors)[..., None], -1)):
-        if not iou.is_cpu or torch.compiler.is_compiling() or padding.any():
+        if torch.compiler.is_compiling() or kernels_for(iou) != "cpu" or padding.any():
             iou.masked_fill_(padding, value)
     return iou
 
@@ -78,7 +79,7 @@ def nms(dets: Tensor, thresh: float) -> Tensor:
     if dets.numel() and (dets.dim() != 2 or dets.shape[1] != 5):
         raise InputError(f"dets must be [N, 5]: x1, y1, x2, y2, score; got {list(dets.shape)}.")
     dets = dets.reshape(-1, 5)
-    return ops.nms(continuous(dets), dets[:, 4], thresh)
+    return ops.nms(continuous(dets), dets[:, 4].contiguous(), thresh)
 
 
 def smooth_l1_loss(

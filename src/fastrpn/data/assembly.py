@@ -125,21 +125,11 @@ def fill_splits(dataset: Dataset, images: Sequence[Labelled], members: Mapping[s
         dataset[split] = [samples[path] for path in paths if path in samples]
 
 
-def split_by_folder(
-    dataset: Dataset, layout: Layout, images: Sequence[Path], labelled: set[Path]
-) -> dict[str, list[Path]]:
-    """Splits from the names of the images' folders, of which `labelled` have labels.
-
-    A lone `train` among several labelled folders such as `bus` and `car` is a kind of object.
-    """
+def split_by_folder(layout: Layout, images: Sequence[Path]) -> dict[str, list[Path]]:
+    """Splits from the names of the images' folders."""
     lists: dict[str, list[Path]] = {}
     for image in images:
         lists.setdefault(layout.split_of(image.parent) or "all", []).append(image)
-    if set(lists) == {"train", "all"} and len(lists["all"]) > len(lists["train"]):
-        others = {image.parent for image in lists["all"]}
-        if len(others) > 1 and others <= labelled:
-            dataset.notes.append("The folder `train` is not taken for a split: most of the images lie beside it.")
-            return {"all": list(images)}
     return lists
 
 
@@ -155,6 +145,11 @@ def settle_splits(dataset: Dataset, lists: Mapping[str, Sequence[Path]]) -> dict
         if missing not in members and (rest := [path for path in trainval if path not in taken]):
             members[missing] = rest
             dataset.notes.append(f"There is no {missing} list: {missing} is the trainval images not listed in {known}.")
-    if "train" in members:
-        members.pop("all", None)
+    if "train" in members and (others := members.pop("all", None)):
+        taken = {path for paths in members.values() for path in paths}
+        if left := sum(path not in taken for path in others):
+            dataset.notes.append(
+                f"Images in no split, which are left out because there is a train split: {left:,}. "
+                "If `train` is a kind of object here, rename its folder."
+            )
     return members

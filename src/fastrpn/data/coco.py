@@ -158,7 +158,7 @@ def _read_images(
             raise InputError(f'{file}: image {position + 1} of "images" needs an "id" and a "file_name"')
     names = [image["file_name"].replace("\\", "/") for image in images]
     folders = _image_folders(layout, file, names)
-    others = _in_siblings(layout, folders)
+    others = _in_siblings(layout, file, folders)
     check = check_images or len(images) <= CHECKED_IMAGES
     if not check:
         dataset.notes.append(f"The image sizes in {file.name} were taken on trust; `fastrpn inspect` checks them.")
@@ -197,15 +197,16 @@ def _locate(layout: Layout, folders: list[tuple[str, int]], name: str) -> str | 
     return None
 
 
-def _in_siblings(layout: Layout, folders: list[tuple[str, int]]) -> dict[str, str]:
+def _in_siblings(layout: Layout, file: Path, folders: list[tuple[str, int]]) -> dict[str, str]:
     """Images spread over several folders may lie in more than the probes met: those files, by their unique names."""
     if len(folders) < 2:
         return {}
     splits, found = {layout.split_of(Path(folder)) for folder, _ in folders}, defaultdict(list)
-    for parent in {Path(folder).parent for folder, _ in folders}:
+    # Beside a folder that holds the annotation file lie other data sets.
+    for parent in {Path(folder).parent for folder, _ in folders if not file.is_relative_to(folder)}:
         for sibling in _subfolders(parent):
-            for file in layout.contents(sibling) if layout.split_of(sibling) in splits else ():
-                found[folded(file.name)].append(str(file))
+            for image in layout.contents(sibling) if layout.split_of(sibling) in splits else ():
+                found[folded(image.name)].append(str(image))
     return {name: files[0] for name, files in found.items() if len(files) == 1}
 
 

@@ -64,7 +64,7 @@ def read_voc(layout: Layout, files: list[Path], origin: int | None) -> Dataset:
     labels = _pair(dataset, layout, annotations)
     lists = _read_lists(dataset, layout, list_files, labels)
     if not lists:
-        lists = split_by_folder(dataset, layout, sorted(labels), {image.parent for image in labels})
+        lists = split_by_folder(layout, sorted(labels))
     members = settle_splits(dataset, lists)
 
     reason = "as asked"

@@ -60,7 +60,7 @@ def read_yolo(layout: Layout) -> Dataset:
     dataset = Dataset("yolo", config.file)
     if others:
         dataset.notes.append(f"Read {config.file}, and not {name_a_few(other.file for other in others)}.")
-    lists = listed_images(dataset, layout, config) if config.splits else _images_by_folder(dataset, layout)
+    lists = listed_images(dataset, layout, config) if config.splits else _images_by_folder(layout)
     members = settle_splits(dataset, lists)
     if not layout.is_folder:  # the YAML file's folder may hold anything, so only the images' own folders count
         folders = sorted({image.parent for paths in lists.values() for image in paths})
@@ -100,12 +100,12 @@ def read_yolo(layout: Layout) -> Dataset:
     return dataset
 
 
-def _images_by_folder(dataset: Dataset, layout: Layout) -> dict[str, list[Path]]:
+def _images_by_folder(layout: Layout) -> dict[str, list[Path]]:
     """Splits from folder names. A folder of pictures with no labels and no telling name is not part of the set."""
     images = [Path(image) for image in layout.images]
     labelled = {image.parent for image in images if label_file(layout, image)}
     inside = [image for image in images if image.parent in labelled or "images" in image.relative_to(layout.root).parts]
-    return split_by_folder(dataset, layout, inside, labelled)
+    return split_by_folder(layout, inside)
 
 
 def _report_orphans(dataset: Dataset, layout: Layout, used: set[Path]) -> None:

@@ -34,6 +34,8 @@ def box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     """IoU [..., N, M] of boxes [..., N, 4] and [..., M, 4]. Half precision is widened first."""
     if boxes1.dim() < 2 or boxes2.dim() < 2 or boxes1.shape[-1] != 4 or boxes2.shape[-1] != 4:
         raise InputError(f"IoU needs boxes [N, 4] and [M, 4]; got {list(boxes1.shape)} and {list(boxes2.shape)}.")
+    if torch.jit.is_scripting():
+        return paired_iou(widen(boxes1).unsqueeze(-2), widen(boxes2).unsqueeze(-3))
     return iou_matrix(widen(boxes1), widen(boxes2))
 
 

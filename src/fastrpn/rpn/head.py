@@ -1,6 +1,5 @@
 """The head as a module, and how the engine reads a head module."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from fastrpn.ops.convolution import compute_dtype
 from fastrpn.ops.dispatch import plain_inference
 from fastrpn.rpn.inputs import Pyramid
 from fastrpn.rpn.outputs import ConvOutputs, HeadOutputs, Layer, ModuleOutputs, unflatten_levels
-from fastrpn.rpn.stock import is_stock, keeps_functions, runs_as_written, warn_custom
+from fastrpn.rpn.stock import is_stock, runs_as_written, warn_custom
 
 
 class RPNHead(torchvision_rpn.RPNHead):
@@ -28,25 +27,20 @@ class RPNHead(torchvision_rpn.RPNHead):
         super().__init__(in_channels, num_anchors, conv_depth)
 
     def forward(self, x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        fast = isinstance(x, list | tuple) and x and plain_inference(*x) and x[0].dim() == 4
-        if not fast or (layers := _plain_layers(self)) is None or len(layers) == 2:
-            return super().forward(x)
-        features, per_cell = Pyramid(list(x)), len(layers[-2].bias)
-        outputs = ConvOutputs(features, layers[:-2], *layers[-2:]).everywhere().to(compute_dtype(x[0]))
-        return unflatten_levels(outputs, features.sizes, per_cell)
-
-    def __prepare_scriptable__(self) -> nn.Module:
-        """TorchScript gets torchvision's `forward`, on the same layers."""
-        plain = copy.copy(self)
-        if type(self) is RPNHead:
-            plain.__class__ = torchvision_rpn.RPNHead
-        return plain
+        if not torch.jit.is_scripting():
+            outputs = _without_a_graph(self, x)
+            if outputs is not None:
+                return outputs
+        hidden = [self.conv(level) for level in x]
+        return [self.cls_logits(level) for level in hidden], [self.bbox_pred(level) for level in hidden]
 
     @staticmethod
     def flatten(logits: list[Tensor], deltas: list[Tensor]) -> tuple[Tensor, Tensor]:
         """The head's outputs in anchor order: logits [B, N] and deltas [B, N, 4]."""
         scores, offsets = (torch.cat([some.flatten(2).mT for some in maps], 1) for maps in (logits, deltas))
-        return widen(scores).flatten(1), widen(offsets).reshape(len(offsets), -1, 4)
+        return widen(scores).flatten(1), widen(offsets).flatten(1).unflatten(
+            1, (offsets.shape[1] * offsets.shape[2] // 4, 4)
+        )
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         check_anchor_count(state_dict, f"{prefix}bbox_pred.weight", self.bbox_pred, args[-1])
@@ -91,20 +85,32 @@ def _plain_layers(head: Any) -> list[Layer] | None:
         return None
     layers = [*map(_hidden_layer, head.conv), plain_layer(head.cls_logits, 1), plain_layer(head.bbox_pred, 1)]
     known = [layer for layer in layers if layer is not None]
-    if len(known) < len(layers):
+    return known if len(known) == len(layers) else None
+
+
+def _without_a_graph(head: RPNHead, maps: Any) -> tuple[list[Tensor], list[Tensor]] | None:
+    """A head's own outputs by the engine's method, or None where that does not apply."""
+    if not isinstance(maps, list | tuple) or not maps or not plain_inference(*maps):
         return None
-    if len(known[-1].bias) != 4 * len(known[-2].bias):
-        raise InputError(f"The head has {len(known[-2].bias)} logits but {len(known[-1].bias)} deltas a cell.")
-    return known
+    if any(level.dim() != 4 or len(level) != len(maps[0]) or not level.numel() for level in maps):
+        return None
+    layers = _plain_layers(head)
+    if layers is None or len(layers) == 2 or len(layers[-1].bias) != 4 * len(layers[-2].bias):
+        return None
+    features = Pyramid(list(maps))
+    outputs = ConvOutputs(features, layers[:-2], *layers[-2:]).everywhere().to(compute_dtype(maps[0]))
+    logits, deltas = unflatten_levels(outputs, features.sizes, len(layers[-2].bias))
+    return [level.detach() for level in logits], [level.detach() for level in deltas]
 
 
 def read_head(head: Any, features: Pyramid) -> HeadOutputs:
     """A head's outputs on these maps: by the fast methods if it is as torchvision builds it, else by calling it."""
-    theirs = torchvision_rpn.RPNHead
-    ours = isinstance(head, RPNHead) and runs_as_written(head, RPNHead) and keeps_functions(theirs, "forward")
-    layers = _plain_layers(head) if ours or is_stock(head, theirs) else None
+    ours = isinstance(head, RPNHead) and runs_as_written(head, RPNHead)
+    layers = _plain_layers(head) if ours or is_stock(head, torchvision_rpn.RPNHead) else None
     if layers is None:
         warn_custom(head, "head")
+    elif len(layers[-1].bias) != 4 * len(layers[-2].bias):
+        raise InputError(f"The head has {len(layers[-2].bias)} logits but {len(layers[-1].bias)} deltas a cell.")
     elif len(layers) > 2:
         return ConvOutputs(features, layers[:-2], layers[-2], layers[-1])
     return ModuleOutputs(head, features)

@@ -53,10 +53,21 @@ class Batches(Dataset[Batch | InputError]):
         self.canvas = canvas_for(samples, settings.size, settings.tile)
         self.samples, self.settings, self.rank = samples[rank % len(samples) :: processes], settings, rank
         self.augmentation = AUGMENTATIONS[settings.augment]
-        distinct = list(dict.fromkeys(self.samples)) if settings.steps * settings.batch > len(self.samples) else []
-        fit = np.cumsum([3 * np.prod(self._kept_size(sample)) for sample in distinct]) <= _CACHE_BYTES
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            self.cache = dict(zip(distinct, pool.map(self._read, distinct[: fit.sum()]), strict=False))
+        self.cache = self._read_ahead() if settings.steps * settings.batch > len(self.samples) else {}
+
+    def _read_ahead(self) -> dict[Sample, Source | str]:
+        """As many of the images as fit the cache."""
+        cache: dict[Sample, Source | str] = {}
+        distinct, room, threads = list(dict.fromkeys(self.samples)), _CACHE_BYTES, torch.get_num_threads()
+        with ThreadPoolExecutor(threads) as pool:
+            for start in range(0, len(distinct), 2 * threads):
+                some = distinct[start : start + 2 * threads]
+                for sample, source in zip(some, pool.map(self._read, some), strict=True):
+                    room -= 0 if isinstance(source, str) else source.image.nbytes
+                    if room < 0:
+                        return cache
+                    cache[sample] = source
+        return cache
 
     def _scale(self, sample: Sample) -> float:
         return scale_for(sample.size, self.settings.size, self.settings.tile)

@@ -47,10 +47,11 @@ def write_eval_report(
         for sample, missed in worst
         if missed.any()
     ]
+    images = len(samples) - len(recall.errors)
     objects, missed_objects = sum(map(len, recall.missed)), sum(int(each.sum()) for each in recall.missed)
     parts = [
         page.paragraph(about),
-        page.paragraph(f"{len(samples):,} images, {objects:,} objects. AR is recall averaged over IoU 0.5 to 0.95."),
+        page.paragraph(f"{images:,} images, {objects:,} objects. AR is recall averaged over IoU 0.5 to 0.95."),
         page.headlines({f"AR@{budget}": _share(recall.at(budget)) for budget in BUDGETS}),
         page.notices(notes),
         page.section("Recall against IoU and against budget"),

@@ -26,7 +26,7 @@ def _read(data: Sequence[StrPath], reporter: Reporter, **reading: Any) -> tuple[
     splits: dict[StrPath, tuple[list[Sample], list[Sample]]] = {}
     for path in data:
         if path not in splits:  # a set that is named again is drawn more often
-            dataset = read_dataset(path, check_images=True, **reading)
+            dataset = read_dataset(path, **reading)
             some, held_out, notes = training_split(dataset)
             splits[path] = some, held_out
             counts = f"{path}: {len(some)} training and {len(held_out)} validation images."

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastrpn.ops.boxes import wide
 from fastrpn.ops.kernels.cpu.jit import helper, kernel
-from fastrpn.ops.kernels.cpu.memory import new_array
+from fastrpn.ops.kernels.cpu.memory import array_of, new_array
 from fastrpn.ops.kernels.cpu.simd import claim, pointer_to
 from fastrpn.ops.kernels.cpu.threads import WORTH_A_THREAD, share
 
@@ -49,7 +49,7 @@ def _fill_iou(first: Any, second: Any, iou: Any, counter: Any) -> None:
 
 
 def iou_matrix(first: Tensor, second: Tensor) -> Tensor:
-    a, b = (np.ascontiguousarray(boxes.numpy()) for boxes in (first, second))
+    a, b = array_of(first), array_of(second)
     batches = a.shape[:-2], b.shape[:-2]
     if a.dtype != b.dtype or not a.size or not b.size or (all(batches) and batches[0] != batches[1]):
         return NotImplemented
@@ -125,11 +125,9 @@ def _clip(boxes: Any, sizes: Any, clipped: Any) -> None:
 
 def _laid_out(first: Tensor, second: Tensor, *settings: float) -> tuple[Any, ...] | None:
     """Both as flat arrays of one length, the settings, room for two sizes a box, and room for the result."""
-    a, b = first.numpy(), second.numpy()
-    if a.dtype != b.dtype or a.shape[-1:] != (4,) or b.shape[-1:] != (4,):
+    if first.dtype != second.dtype or first.shape[-1:] != (4,) or second.shape[-1:] != (4,):
         return None
-    if a.shape != b.shape:
-        a, b = (some.numpy() for some in torch.broadcast_tensors(first, second))
+    a, b = map(array_of, (first, second) if first.shape == second.shape else torch.broadcast_tensors(first, second))
     room = np.empty((a.size // 4, 2), a.dtype), np.empty(a.shape, a.dtype)
     return a.ravel(), b.ravel(), np.array(settings, a.dtype), *room
 
@@ -159,7 +157,7 @@ def decode_boxes(
 def clip_boxes(boxes: Tensor, image_sizes: Tensor) -> Tensor:
     if wide(boxes.dtype) != boxes.dtype or boxes.shape[2:] != (4,) or image_sizes.shape != (len(boxes), 2):
         return NotImplemented
-    corners = np.ascontiguousarray(boxes.numpy())
+    corners = array_of(boxes)
     clipped = np.empty_like(corners)
-    _clip(corners, np.ascontiguousarray(image_sizes.to(boxes.dtype).numpy()), clipped)
+    _clip(corners, array_of(image_sizes.to(boxes.dtype)), clipped)
     return torch.from_numpy(clipped)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastrpn.ops.grid import level_rows
 from fastrpn.ops.kernels.cpu.jit import helper, kernel
+from fastrpn.ops.kernels.cpu.simd import advance, pointer_to
 
 
 @helper
@@ -22,13 +23,16 @@ def locate(rows: Any, cell: int) -> tuple[int, int, int]:
 
 @kernel
 def _fill(templates: Any, rows: Any, index: Any, anchors: Any) -> None:
-    real = templates.dtype.type
+    real, per_cell = templates.dtype.type, templates.shape[1]
+    first, shapes, shifts = -(1 << 62), pointer_to(templates), (real(0), real(0))
     for at in range(len(index)):
-        cell, shape = divmod(index[at], templates.shape[1])
-        level, y, x = locate(rows, cell)
-        for corner in (0, 2):
-            anchors[at, corner] = real(x * rows[level, 4]) + templates[level, shape, corner]
-            anchors[at, corner + 1] = real(y * rows[level, 3]) + templates[level, shape, corner + 1]
+        if not first <= index[at] < first + per_cell:  # neighbours often share a cell, and dividing is slow
+            cell = index[at] // per_cell
+            level, y, x = locate(rows, cell)
+            first, shapes = cell * per_cell, advance(pointer_to(templates), 4 * level * per_cell)
+            shifts = real(x * rows[level, 4]), real(y * rows[level, 3])
+        for corner in range(4):
+            pointer_to(anchors)[4 * at + corner] = shifts[corner % 2] + shapes[4 * (index[at] - first) + corner]
 
 
 def anchors_at(templates: Tensor, levels: list[int], index: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastrpn.ops.kernels.cpu.jit import helper, kernel
+from fastrpn.ops.kernels.cpu.memory import array_of
 from fastrpn.ops.kernels.cpu.simd import claim, pointer_to
 from fastrpn.ops.kernels.cpu.threads import WORTH_A_THREAD, share
 from fastrpn.ops.labelling import IGNORED, NEGATIVE, POSITIVE
@@ -57,7 +58,7 @@ def _match(iou: Any, tops: Any, thresholds: Any, clobber: bool, matches: Any, co
 
 
 def match_matrix(iou: Tensor, low: float, high: float, best_anchor: bool, clobber: bool) -> Tensor:
-    values = np.ascontiguousarray(iou.numpy()).reshape(-1, *iou.shape[-2:])
+    values = array_of(iou).reshape(-1, *iou.shape[-2:])
     tops = iou.amax(-1).numpy().reshape(len(values), -1) if best_anchor else np.zeros(values.shape[:2], values.dtype)
     matches = np.empty((len(values), values.shape[2]), np.int64)
     rule = np.where(tops > 0, tops, np.nan), np.array([low, high], values.dtype), clobber

@@ -44,7 +44,7 @@ def _lease(size: int, zero: bool) -> np.ndarray:
     start = -block.__array_interface__["data"][0] % _CACHE_LINE
     lease = np.frombuffer(block.data, np.uint8, size, start)  # every view of it keeps it alive
     if size >= _LARGE:
-        weakref.finalize(lease, _keep, block)
+        weakref.finalize(lease, _keep, block).atexit = False  # at exit the lease may still be in use
     if zero and used is not None:
         torch.from_numpy(lease).zero_()
     return lease
@@ -62,6 +62,11 @@ def new_array(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     """`np.empty`, reusing kept blocks."""
     size = math.prod(shape) * dtype.itemsize
     return np.empty(shape, dtype) if size < _LARGE else _lease(size, False).view(dtype).reshape(shape)
+
+
+def array_of(tensor: Tensor) -> np.ndarray:
+    """A caller's tensor as a contiguous array. After `Tensor.numpy`, the caller could never `resize_` it again."""
+    return np.from_dlpack(tensor.resolve_neg().contiguous())
 
 
 def release() -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastrpn.ops.kernels.cpu.jit import kernel
+from fastrpn.ops.kernels.cpu.memory import array_of
 from fastrpn.ops.labelling import NEGATIVE, POSITIVE
 
 
@@ -25,7 +26,7 @@ def _deal(labels: Any, lots: Any, pool: Any, dealt: Any) -> None:
 
 
 def deal(labels: Tensor, lots: Tensor) -> Tensor:
-    rows = np.ascontiguousarray((labels.float() if labels.itemsize == 2 else labels).numpy(force=True))
+    rows = array_of((labels.float() if labels.itemsize == 2 else labels).detach())
     dealt = np.full(lots.shape, -1, np.int64)
     _deal(rows, lots.numpy(), np.empty(rows.shape[1], np.uint32), dealt)
     return torch.from_numpy(dealt)

@@ -12,6 +12,7 @@ from numba import carray
 from torch import Tensor
 
 from fastrpn.ops.kernels.cpu.jit import helper, kernel
+from fastrpn.ops.kernels.cpu.memory import array_of
 from fastrpn.ops.kernels.cpu.ranking import best_first
 from fastrpn.ops.kernels.cpu.simd import LANES, any_above, load, maximum, minimum, pointer_like, pointer_to, splat
 from fastrpn.ops.suppression import threshold_for
@@ -129,7 +130,7 @@ def _are_small(groups: Any) -> bool:
 
 def _numbered(groups: Tensor) -> np.ndarray:
     if groups.dtype == torch.int64:
-        numbers = np.ascontiguousarray(groups.numpy())
+        numbers = array_of(groups)
         if _are_small(numbers):
             return numbers
     return groups.unique(return_inverse=True)[1].numpy()
@@ -153,7 +154,7 @@ def suppress(boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: fl
     if groups is None and _is_flat(boxes) and _is_flat(scores) and boxes.numel() == 4 * size:
         count = _suppress_at(boxes.data_ptr(), scores.data_ptr(), size, threshold, keep)
     else:
-        corners, ranks = np.ascontiguousarray(boxes.numpy()), np.ascontiguousarray(scores.numpy())
+        corners, ranks = array_of(boxes), array_of(scores)
         count = _suppress(corners, ranks, _NO_GROUPS if groups is None else _numbered(groups), threshold, True, keep)
     return torch.from_numpy(keep[:count])
 
