@@ -57,6 +57,11 @@ def clip_each_corner(boxes, sizes):
             own[:, corner::4].clamp_(0, side - 1)
 
 
+def iou_with_padding(anchors, boxes):
+    no_anchor, no_box = ((some[:, :2] == some[:, 2:]).all(1) for some in (anchors, boxes))
+    return torchvision.ops.box_iou(anchors, boxes).masked_fill_(no_box, 0).masked_fill_(no_anchor[:, None], -1)
+
+
 def classic_functions(setup, objects, count):
     """The peer is torchvision's function on corners that are already continuous, or plain torch where it has none."""
     boxes, others, few = (random_boxes(number, setup) for number in (count, count, objects))
@@ -68,7 +73,7 @@ def classic_functions(setup, objects, count):
         "bbox_transform_inv": (partial(coder.decode_single, deltas, boxes), (boxes[None], deltas[None])),
         "clip_boxes": (partial(clip_each_corner, *clipping), clipping),
         "bbox_overlaps": (partial(torchvision.ops.box_iou, boxes, few), (boxes, few)),
-        "bbox_overlaps_batch": (partial(torchvision.ops.box_iou, boxes, few), (boxes, truth)),
+        "bbox_overlaps_batch": (partial(iou_with_padding, boxes, few), (boxes, truth)),
         "nms": (partial(torchvision.ops.nms, *scored, 0.7), (torch.column_stack(scored), 0.7)),
     }
     for name, (peer, inputs) in pairs.items():

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torchvision.models.detection import _utils
 
 from fastrpn import BoxCoder, InputError, Matcher, ops
-from fastrpn.ops.boxes import clip_boxes
+from fastrpn.ops.boxes import clip_boxes_
 
 EXACT = {"atol": 0, "rtol": 0, "equal_nan": True}
 ODD = [[0, 0, 0, 0], [9, 9, 1, 1], [torch.nan, 0, 5, 5], [0, 0, 5, torch.nan], [0, 0, torch.inf, 9]]
@@ -53,7 +53,7 @@ FUNCTIONS = {
     "encode": CODER.encode,
     "encode against one": lambda a, b: CODER.encode(a, b[-1]),
     "decode": lambda a, b: CODER.decode(a / 9 - 9, b),
-    "clip": lambda a, b: clip_boxes(a.view(2, -1, 4) - 50, torch.tensor([[90, 140], [60, 30]])),
+    "clip": lambda a, b: clip_boxes_(a.view(2, -1, 4) - 50, torch.tensor([[90, 140], [60, 30]])),
 }
 
 

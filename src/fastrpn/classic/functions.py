@@ -49,7 +49,7 @@ def bbox_transform_inv(boxes: Tensor, deltas: Tensor, batch_size: int | None = N
 def clip_boxes(boxes: Tensor, im_shape: Tensor, batch_size: int | None = None) -> Tensor:
     """Clip boxes [B, N, 4k] in place to each image's last pixel. `im_shape` [B, 2 or more] starts height, width."""
     each = (boxes.clone() if boxes.requires_grad else boxes).unflatten(-1, (-1, 4)).flatten(1, 2)
-    return boxes.copy_(box_ops.clip_boxes(each, im_shape[:, :2].to(boxes.device) - 1).view_as(boxes))
+    return boxes.copy_(box_ops.clip_boxes_(each, im_shape[:, :2].to(boxes.device) - 1).view_as(boxes))
 
 
 clip_boxes_batch = clip_boxes

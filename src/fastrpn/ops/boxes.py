@@ -69,10 +69,10 @@ def hull(a: Tensor, b: Tensor) -> Tensor:
 
 
 @shortcut
-def clip_boxes(boxes: Tensor, image_sizes: Tensor) -> Tensor:
-    """Clip boxes [B, K, 4] to each image's height and width [B, 2]."""
+def clip_boxes_(boxes: Tensor, image_sizes: Tensor) -> Tensor:
+    """Clip boxes [B, K, 4], in place, to each image's height and width [B, 2]."""
     limits = image_sizes.flip(-1).repeat(1, 2).to(boxes.dtype)
-    return torch.minimum(boxes.clamp(min=0), limits[:, None])
+    return boxes.clamp_(min=0).clamp_(max=limits[:, None])
 
 
 def grow_corner(boxes: Tensor, offset: float) -> Tensor:

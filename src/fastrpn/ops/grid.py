@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastrpn.ops.boxes import clip_boxes, decode_boxes, pick, widen
+from fastrpn.ops.boxes import clip_boxes_, decode_boxes, pick, widen
 from fastrpn.ops.constants import constant
 from fastrpn.ops.dispatch import op
 
@@ -80,7 +80,7 @@ def decode_anchors(
     safe = index.clamp(min=0)
     chosen = pick(outputs, safe)
     anchors = anchors_at(templates, levels, safe)
-    boxes = clip_boxes(decode_boxes(chosen[..., 1:], anchors, weights, 0, max_log_scale), widen(image_sizes))
+    boxes = clip_boxes_(decode_boxes(chosen[..., 1:], anchors, weights, 0, max_log_scale), widen(image_sizes))
     return boxes, drop_unfit(boxes, chosen[..., 0].sigmoid(), index >= 0, min_size, min_score)
 
 

@@ -13,7 +13,7 @@ from torchvision.transforms.v2.functional import to_dtype
 from fastrpn.errors import InputError
 from fastrpn.files import StrPath
 from fastrpn.images import load_each, load_image, scale_for
-from fastrpn.ops.boxes import clip_boxes
+from fastrpn.ops.boxes import clip_boxes_
 from fastrpn.ops.suppression import nms
 from fastrpn.proposer.network import ProposalNetwork
 from fastrpn.proposer.tiling import merge_tiles, tile_windows
@@ -145,5 +145,5 @@ class Proposer(nn.Module):
             batch = torch.stack([resize(crop, height, width) for crop in crops[start : start + step]]).to(self.device)
             sizes = torch.tensor([[height, width]] * len(batch), device=self.device)
             boxes, scores, counts = (part.cpu() for part in network(batch, sizes))
-            boxes = clip_boxes(boxes * back, torch.tensor([original]))
+            boxes = clip_boxes_(boxes * back, torch.tensor([original]))
             yield from (Proposals(b[:n], s[:n]) for b, s, n in zip(boxes, scores, counts.tolist(), strict=True))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrpn.ops.boxes import box_iou, clip_boxes, pick, widen
+from fastrpn.ops.boxes import box_iou, clip_boxes_, pick, widen
 from fastrpn.ops.grid import drop_unfit
 from fastrpn.ops.matching import mostly_inside
 from fastrpn.ops.pooling import sample_boxes
@@ -81,7 +81,7 @@ class RefiningEngine(GridEngine):
         boxes, scores, real = self._first_pass(image_sizes, best + 2 * selector.post_nms_top_n)
         with torch.no_grad():
             logits, moved = self._refine(boxes[:, :best])
-        moved = clip_boxes(moved, image_sizes)
+        moved = clip_boxes_(moved, image_sizes)
         rescored = decay_overlapping(moved, (scores[:, :best] * logits.sigmoid()).sqrt())
         boxes = torch.cat([moved, boxes[:, best:]], dim=1)
         scores = torch.cat([rescored, _UNREFINED_SHARE * scores[:, best:]], dim=1)

@@ -112,15 +112,15 @@ def _decode(deltas: Any, anchors: Any, settings: Any, scales: Any, boxes: Any) -
 
 
 @kernel
-def _clip(boxes: Any, sizes: Any, clipped: Any) -> None:
+def _clip(boxes: Any, sizes: Any) -> None:
     zero, pairs = boxes.dtype.type(0), boxes.shape[1] * 2
     for image in range(len(boxes)):
         limits = sizes[image, 1], sizes[image, 0]
-        source, target = pointer_to(boxes[image]), pointer_to(clipped[image])
+        corners = pointer_to(boxes[image])
         for pair in range(pairs):
             for axis in range(2):
-                value = zero if source[2 * pair + axis] < zero else source[2 * pair + axis]
-                target[2 * pair + axis] = limits[axis] if value > limits[axis] else value
+                value = zero if corners[2 * pair + axis] < zero else corners[2 * pair + axis]
+                corners[2 * pair + axis] = limits[axis] if value > limits[axis] else value
 
 
 def _laid_out(first: Tensor, second: Tensor, *settings: float) -> tuple[Any, ...] | None:
@@ -154,10 +154,10 @@ def decode_boxes(
     return torch.from_numpy(boxes)
 
 
-def clip_boxes(boxes: Tensor, image_sizes: Tensor) -> Tensor:
-    if wide(boxes.dtype) != boxes.dtype or boxes.shape[2:] != (4,) or image_sizes.shape != (len(boxes), 2):
+def clip_boxes_(boxes: Tensor, image_sizes: Tensor) -> Tensor:
+    fits = boxes.shape[2:] == (4,) and image_sizes.shape == (len(boxes), 2)
+    if not fits or wide(boxes.dtype) != boxes.dtype or not boxes.is_contiguous() or boxes.is_neg():
         return NotImplemented
-    corners = array_of(boxes)
-    clipped = np.empty_like(corners)
-    _clip(corners, array_of(image_sizes.to(boxes.dtype)), clipped)
-    return torch.from_numpy(clipped)
+    _clip(array_of(boxes), array_of(image_sizes.to(boxes.dtype)))
+    torch.autograd.graph.increment_version(boxes)
+    return boxes

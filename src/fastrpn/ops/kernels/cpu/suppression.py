@@ -38,17 +38,17 @@ def _overlaps_any(kept: Any, start: int, end: int, box: Any, threshold: float) -
 
 
 @helper
-def _plan_axis(boxes: Any, order: Any, axis: int, most: int) -> tuple[float, float, int, float]:
+def _plan_axis(boxes: Any, axis: int, most: int) -> tuple[float, float, int, float]:
     """Origin, bins per pixel, number of bins, and the largest box, along one axis."""
     low, high, largest, total = np.inf, -np.inf, 0.0, 0.0
     if most > 1:
-        for index in order:
+        for index in range(len(boxes)):
             start, size = np.float64(boxes[index, axis]), np.float64(boxes[index, axis + 2]) - boxes[index, axis]
             if 0 < size < np.inf:
                 low, high, largest, total = min(low, start), max(high, start), max(largest, size), total + size
     if not low < high:
         return 0.0, 0.0, 1, 0.0
-    bins = int(min(np.float64(most), 1 + 2 * (high - low) * len(order) / total))
+    bins = int(min(np.float64(most), 1 + 2 * (high - low) * len(boxes) / total))
     return low, bins / (high - low), bins, largest
 
 
@@ -73,12 +73,16 @@ def _sweep(boxes: Any, groups: Any, order: Any, threshold: float, keep: Any) -> 
         group_count = max(group_count, group + 1)
     side = int((min(len(order), len(keep)) / (group_count * _PER_BIN)) ** 0.5) if threshold > 0 else 1
     side = side if side > 2 else 1
-    across, down = _plan_axis(boxes, order, np.int64(0), side), _plan_axis(boxes, order, np.int64(1), side)
+    ranked = np.empty((len(order), 4), boxes.dtype)  # gathered once, so that the passes below read in order
+    for at, index in enumerate(order):
+        for corner in range(4):
+            ranked[at, corner] = boxes[index, corner]
+    across, down = _plan_axis(ranked, np.int64(0), side), _plan_axis(ranked, np.int64(1), side)
     bins = group_count * down[2] * across[2]
     starts, ends, homes = np.zeros(bins + 1, np.int64), np.empty(bins, np.int64), np.empty(len(order), np.int64)
     for at, index in enumerate(order):
         first_row = groups[index] * down[2] if len(groups) else 0
-        row, column = _bin(down, np.float64(boxes[index, 1])), _bin(across, np.float64(boxes[index, 0]))
+        row, column = _bin(down, np.float64(ranked[at, 1])), _bin(across, np.float64(ranked[at, 0]))
         homes[at] = (first_row + row) * across[2] + column
         starts[homes[at] + 1] += 1
     for home in range(bins):
@@ -89,7 +93,7 @@ def _sweep(boxes: Any, groups: Any, order: Any, threshold: float, keep: Any) -> 
     for at, index in enumerate(order):
         if count == len(keep):
             break
-        home, box = homes[at], (boxes[index, 0], boxes[index, 1], boxes[index, 2], boxes[index, 3])
+        home, box = homes[at], (ranked[at, 0], ranked[at, 1], ranked[at, 2], ranked[at, 3])
         beaten = _overlaps_any(kept, starts[home], ends[home], box, threshold)
         if side > 1 and not beaten:
             left, right = _reach(across, np.float64(box[0]), np.float64(box[2]), threshold)
