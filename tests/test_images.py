@@ -33,7 +33,8 @@ def hwc(image):
 @pytest.mark.parametrize("orientation", UPRIGHT)
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
 def test_orientation(tmp_path, suffix, orientation):
-    stored = np.array(Image.open(picture(tmp_path / f"plain.{suffix}", 16, 24)))
+    with Image.open(picture(tmp_path / f"plain.{suffix}", 16, 24)) as plain:
+        stored = np.array(plain)
     path = picture(tmp_path / f"turned.{suffix}", 16, 24, orientation)
     expected = UPRIGHT[orientation](stored)
     assert image_size(path) == expected.shape[:2] == load_preview(path, 100).size[::-1]
