@@ -13,12 +13,17 @@ from torchvision.models.detection import rpn as stock
 
 import fastrpn
 from fastrpn import classic, ops
-from fastrpn.benchmark.rpn import clustered_boxes, inference, random_boxes, rpn_inputs, standard_rpn
+from fastrpn.benchmark.rpn import clustered_boxes, inference, random_boxes, rpn_inputs, standard_rpn, step
 from fastrpn.benchmark.timing import Case, Setup, measure
 from fastrpn.standard import FPN_SIZES, RATIOS
 
 CPU = torch.device("cpu")
 SIZES = {"small": (Setup(CPU, 224, 224, channels=64), 5, 100), "large": (Setup(CPU, 1111, 1777), 150, 300_000)}
+
+
+def head_losses(head, features, every):
+    maps = [level.detach().requires_grad_() for level in features.values()]
+    return [some[::every].square().mean() for some in stock.concat_box_prediction_layers(*head(maps))]
 
 
 def modules(setup, objects):
@@ -28,6 +33,9 @@ def modules(setup, objects):
     yield Case("AnchorGenerator", partial(rpn.anchor_generator, images, maps), partial(generator, images, maps))
     yield Case("RPNHead", inference(setup, rpn.head, maps), inference(setup, head, maps))
     outputs = inference(setup, rpn.head, maps)()
+    for name, every in (("a sampled loss", sum(level[0].numel() for level in outputs[0]) // 256), ("a dense loss", 1)):
+        steps = (step(setup, partial(head_losses, one, features, every), one) for one in (rpn.head, head))
+        yield Case(f"RPNHead, trained by {name}", *steps)
     yield Case(
         "RPNHead.flatten", partial(stock.concat_box_prediction_layers, *outputs), partial(head.flatten, *outputs)
     )

@@ -1,12 +1,13 @@
 from collections import OrderedDict
 
 import pytest
+import timm
 import torch
 from reference import gradients, random_boxes
 from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
 
 from fastrpn import InputError, RegionProposalNetwork
-from fastrpn.proposer.backbone import find_size_option
+from fastrpn.proposer.backbone import Backbone, find_size_option
 from fastrpn.proposer.neck import FeaturePyramid
 from fastrpn.proposer.network import Architecture, ProposalNetwork
 
@@ -43,3 +44,13 @@ def test_timm_families(name, strides):
 def test_unknown_backbone(name):
     with pytest.raises(InputError, match=r"no model.*Try .*net"):
         ProposalNetwork(Architecture(name))
+
+
+def test_backbone_trains_as_timms_does():
+    ours, stock = Backbone("resnet10t", (4, 8)).eval(), timm.create_model("resnet10t", features_only=True).eval()
+    stock.load_state_dict(ours.body.state_dict(), strict=False)
+    images, own = torch.rand(2, 3, 256, 320), dict(ours.body.named_parameters())
+    found = torch.autograd.grad(ours(images)[1].square().sum(), list(own.values()))
+    expected = torch.autograd.grad(stock(images)[2].square().sum(), list(map(stock.get_parameter, own)))
+    assert all((one - other).norm() <= 1e-3 * other.norm() for one, other in zip(found, expected, strict=True))
+    assert not torch.equal(ours(images)[1], stock(images)[2])  # it did take its own way

@@ -1,11 +1,15 @@
-"""3x3 convolutions (stride 1, zero padding) over several maps, without a graph."""
+"""3x3 convolutions (stride 1, zero padding) over several maps. Only `trainable_conv3x3` makes a graph."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from fastrpn.ops.boxes import wide
-from fastrpn.ops.dispatch import op
+from fastrpn.ops.dispatch import op, plain_inference, readable
+
+_FEWEST_CELLS = 2048  # under this, mirroring and transforming the filters costs what the method saves
 
 
 def compute_dtype(feature: Tensor) -> torch.dtype:
@@ -56,3 +60,46 @@ def conv_predict(
     linear, linear_bias = linear.to(dtype)[..., None, None], linear_bias.to(dtype)
     outputs = [F.conv2d(hidden, linear, linear_bias) for hidden in _convolve(features, weight, bias, True, dtype)]
     return torch.cat([output.flatten(2).transpose(1, 2) for output in outputs], dim=1).to(wide(dtype)).contiguous()
+
+
+class _Conv3x3(torch.autograd.Function):
+    """The input's gradient is itself a 3x3 convolution, with the filters mirrored and their channel axes swapped."""
+
+    @staticmethod
+    def forward(ctx: Any, feature: Tensor, weight: Tensor, bias: Tensor, exact: bool) -> Tensor:
+        ctx.save_for_backward(feature, weight)
+        if exact:
+            return F.conv2d(feature, weight, bias, padding=1)
+        return conv3x3([feature], weight, bias, False, feature.dtype)[0].detach()  # a view could not change in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        feature, weight = ctx.saved_tensors
+        fast = ctx.needs_input_grad[0] and plain_inference(gradient)
+        wanted = [ctx.needs_input_grad[0] and not fast, *ctx.needs_input_grad[1:3]]
+        geometry = (
+            [1, 1],
+            [1, 1],
+            [1, 1],
+            False,
+            [0, 0],
+            1,
+        )  # stride, padding, dilation, transposed, its padding, groups
+        found = torch.ops.aten.convolution_backward(gradient, feature, weight, [len(weight)], *geometry, wanted)
+        found = [some if want else None for some, want in zip(found, wanted, strict=True)]
+        if fast:
+            mirrored, no_bias = weight.flip(2, 3).transpose(0, 1), weight.new_zeros(weight.shape[1])
+            found[0] = conv3x3([gradient], mirrored, no_bias, False, feature.dtype)[0]
+        return *found, None
+
+
+def trainable_conv3x3(feature: Tensor, weight: Tensor, bias: Tensor, exact: bool = False) -> Tensor:
+    """`F.conv2d(..., padding=1)`, by `conv3x3` both forwards and backwards for large float32 maps on a CPU.
+
+    With `exact`, the forward pass is the library's, so that a ReLU after it passes exactly the same units.
+    """
+    tensors = feature, weight, bias
+    plain = readable(tensors) and all(one.dtype == torch.float32 for one in tensors)
+    if not plain or torch.is_autocast_enabled("cpu") or feature.numel() < _FEWEST_CELLS * weight.shape[1]:
+        return F.conv2d(feature, weight, bias, padding=1)
+    return _Conv3x3.apply(feature, weight, bias, exact)

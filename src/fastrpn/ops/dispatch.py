@@ -86,7 +86,7 @@ def shortcut(plain: Function) -> Function:
     @functools.wraps(plain)
     def call(*args: Any) -> Any:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        if _readable(tensors) and not any(tensor.requires_grad for tensor in tensors):
+        if readable(tensors) and not any(tensor.requires_grad for tensor in tensors):
             result = kernel_body("cpu", plain)(*args)
             if result is not NotImplemented:
                 return result
@@ -95,18 +95,18 @@ def shortcut(plain: Function) -> Function:
     return cast(Function, call)
 
 
-def _readable(tensors: Sequence[Any]) -> bool:
+def readable(tensors: Sequence[Any]) -> bool:
     """Whether the CPU kernels may read these tensors' memory, with nothing there to trace or to carry tangents."""
     if torch.compiler.is_compiling() or forward_ad._current_level >= 0 or torch._C._len_torch_dispatch_stack():
         return False
-    return (
-        all(type(one) in (Tensor, nn.Parameter) and one.is_cpu for one in tensors) and kernels_for(tensors[0]) == "cpu"
-    )
+    batched = torch._C._functorch.is_legacy_batchedtensor  # as gradients are under `is_grads_batched`
+    ordinary = all(type(one) in (Tensor, nn.Parameter) and one.is_cpu and not batched(one) for one in tensors)
+    return ordinary and kernels_for(tensors[0]) == "cpu"
 
 
 def plain_inference(*tensors: Any) -> bool:
     """Whether no graph is wanted, and these are ordinary tensors on a CPU that has the kernels."""
-    return not torch.is_grad_enabled() and _readable(tensors)
+    return not torch.is_grad_enabled() and readable(tensors)
 
 
 def exporting_to_onnx() -> bool:

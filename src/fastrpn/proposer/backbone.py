@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fastrpn.adapters.convolutions import speed_up_convolutions
+from fastrpn.adapters.convolutions import TrainableWinogradConv2d, speed_up_convolutions
 from fastrpn.errors import InputError
 
 DEEPEST_STRIDE = 32
@@ -60,7 +60,7 @@ class Backbone(nn.Module):
         self.channels = [info.channels()[tap] for tap in self.taps]
         self.scales = [(info.reduction()[tap], stride) for tap, stride in zip(self.taps, strides, strict=True)]
         self.channels_at_end = str(getattr(self.body, "output_fmt", "")).endswith("NHWC")
-        speed_up_convolutions(self.body.modules())
+        speed_up_convolutions(self.body.modules(), TrainableWinogradConv2d)
 
     @staticmethod
     def _create(name: str, pretrained: bool, options: Mapping[str, Any]) -> nn.Module:

@@ -9,18 +9,20 @@ from torchvision.models.detection import rpn as torchvision_rpn
 
 from fastrpn.errors import InputError
 from fastrpn.ops.boxes import widen
-from fastrpn.ops.convolution import compute_dtype
-from fastrpn.ops.dispatch import plain_inference
+from fastrpn.ops.dispatch import readable
+from fastrpn.rpn.deferred import output_maps
 from fastrpn.rpn.inputs import Pyramid
-from fastrpn.rpn.outputs import ConvOutputs, HeadOutputs, Layer, ModuleOutputs, unflatten_levels
+from fastrpn.rpn.outputs import ConvOutputs, HeadOutputs, Layer, ModuleOutputs
 from fastrpn.rpn.stock import is_stock, runs_as_written, warn_custom
+
+_WORTH_DEFERRING = 1 << 25  # cells x channels x filters; under this, a dense backward pass is the quicker
 
 
 class RPNHead(torchvision_rpn.RPNHead):
     """`conv_depth` 3x3 convolutions with ReLU, then 1x1 layers for objectness and deltas, under torchvision's names.
 
-    Called on a list of maps, it returns logits [B, A, H, W] and deltas [B, 4A, H, W] for each. Without a graph,
-    a CPU computes them by the engine's fast method.
+    Called on a list of maps, it returns logits [B, A, H, W] and deltas [B, 4A, H, W] for each. A CPU computes
+    them by the engine's fast method, and their gradients only under the anchors that a loss has read.
     """
 
     def __init__(self, in_channels: int, num_anchors: int, conv_depth: int = 1) -> None:
@@ -28,7 +30,7 @@ class RPNHead(torchvision_rpn.RPNHead):
 
     def forward(self, x: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         if not torch.jit.is_scripting():
-            outputs = _without_a_graph(self, x)
+            outputs = _by_the_engine(self, x)
             if outputs is not None:
                 return outputs
         hidden = [self.conv(level) for level in x]
@@ -88,19 +90,17 @@ def _plain_layers(head: Any) -> list[Layer] | None:
     return known if len(known) == len(layers) else None
 
 
-def _without_a_graph(head: RPNHead, maps: Any) -> tuple[list[Tensor], list[Tensor]] | None:
+def _by_the_engine(head: RPNHead, maps: Any) -> tuple[list[Tensor], list[Tensor]] | None:
     """A head's own outputs by the engine's method, or None where that does not apply."""
-    if not isinstance(maps, list | tuple) or not maps or not plain_inference(*maps):
+    if not isinstance(maps, list | tuple) or not maps or not readable(maps):
         return None
     if any(level.dim() != 4 or len(level) != len(maps[0]) or not level.numel() for level in maps):
         return None
     layers = _plain_layers(head)
     if layers is None or len(layers) == 2 or len(layers[-1].bias) != 4 * len(layers[-2].bias):
         return None
-    features = Pyramid(list(maps))
-    outputs = ConvOutputs(features, layers[:-2], *layers[-2:]).everywhere().to(compute_dtype(maps[0]))
-    logits, deltas = unflatten_levels(outputs, features.sizes, len(layers[-2].bias))
-    return [level.detach() for level in logits], [level.detach() for level in deltas]
+    work = sum(level.numel() for level in maps) * len(layers[0].bias)
+    return None if torch.is_grad_enabled() and work < _WORTH_DEFERRING else output_maps(maps, layers)
 
 
 def read_head(head: Any, features: Pyramid) -> HeadOutputs:

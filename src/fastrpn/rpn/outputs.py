@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from fastrpn.errors import InputError
 from fastrpn.ops.boxes import pick, widen
-from fastrpn.ops.convolution import compute_dtype, conv3x3, conv_predict
+from fastrpn.ops.convolution import compute_dtype, conv3x3, conv_predict, trainable_conv3x3
 from fastrpn.ops.patches import as_patches, convolve_patches, distinct_cells
 from fastrpn.rpn.inputs import Pyramid
 
@@ -101,12 +101,15 @@ class ConvOutputs(HeadOutputs):
     def anchor_count(self) -> int:
         return self.cells * self.per_cell
 
+    def hidden_maps(self) -> list[Tensor]:
+        """Each level after the 3x3 layers, with a graph."""
+        maps = self.features.attached()
+        for layer in self.hidden:
+            maps = [trainable_conv3x3(level, *layer, exact=True).relu_() for level in maps]
+        return maps
+
     def _run_dense(self) -> Tensor:
-        levels = []
-        for level in self.features.attached():
-            for layer in self.hidden:
-                level = F.conv2d(level, *layer, padding=1).relu()
-            levels.append(level.flatten(2).transpose(1, 2))
+        levels = [level.flatten(2).transpose(1, 2) for level in self.hidden_maps()]
         return widen(F.linear(torch.cat(levels, dim=1), *self.predictor)).view(self.features.batch, -1, 5)
 
     def everywhere(self) -> Tensor:
