@@ -68,6 +68,13 @@ def test_same_with_and_without_a_graph(name, dtype):
         assert forward_ad.unpack_dual(function(forward_ad.make_dual(a, torch.ones_like(a)), b)).tangent is not None
 
 
+@pytest.mark.parametrize("name", ["encode", "decode"])
+@pytest.mark.parametrize("count", [0, 32_768, 100_003])
+def test_coder_on_any_number_of_boxes(name, count):
+    function, a, b = FUNCTIONS[name], boxes(count), boxes(count).flip(0)
+    torch.testing.assert_close(function(a, b), function(a.clone().requires_grad_(), b), **EXACT)
+
+
 @pytest.mark.parametrize("rule", [False, True])
 @pytest.mark.parametrize("shape", [(1, 5), (7, 300), (30, 9000), (3, 6, 50)])
 def test_matcher_on_a_matrix(body, shape, rule):

@@ -1,7 +1,8 @@
 """Box arithmetic in one pass over memory, with the plain bodies' order of operations and torch's exp and log."""
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from fastrpn.ops.kernels.cpu.threads import WORTH_A_THREAD, share
 
 _RUN = 1024  # columns of IoU per task: their boxes stay in the first-level cache
 _PAIRS = 1 << 16  # per task
+_CODED = 1 << 17  # coordinates per task
 OFFSET, CAP = 4, 5  # places in a coder's settings, after its four weights
 
 
@@ -123,35 +125,42 @@ def _clip(boxes: Any, sizes: Any) -> None:
                 corners[2 * pair + axis] = limits[axis] if value > limits[axis] else value
 
 
-def _laid_out(first: Tensor, second: Tensor, *settings: float) -> tuple[Any, ...] | None:
-    """Both as flat arrays of one length, the settings, room for two sizes a box, and room for the result."""
+def _code(run: Callable[..., None], first: Tensor, second: Tensor, *settings: float) -> Tensor:
+    """`run(first, second, settings, room for two sizes a box, result)` on flat runs of boxes that stay in cache."""
     if first.dtype != second.dtype or first.shape[-1:] != (4,) or second.shape[-1:] != (4,):
-        return None
+        return NotImplemented
     a, b = map(array_of, (first, second) if first.shape == second.shape else torch.broadcast_tensors(first, second))
-    room = np.empty((a.size // 4, 2), a.dtype), np.empty(a.shape, a.dtype)
-    return a.ravel(), b.ravel(), np.array(settings, a.dtype), *room
+    result, values, starts = new_array(a.shape, a.dtype), np.array(settings, a.dtype), itertools.count(0, _CODED)
+
+    def work(_: np.ndarray) -> None:
+        while (start := next(starts)) < a.size:
+            one, other, target = (array.ravel()[start : start + _CODED] for array in (a, b, result))
+            run(one, other, values, np.empty((len(one) // 4, 2), a.dtype), target)
+
+    share(work, a.size // _CODED)
+    return torch.from_numpy(result)
+
+
+def _encode_run(boxes: Any, anchors: Any, settings: Any, ratios: Any, deltas: Any) -> None:
+    _size_ratios(boxes, anchors, settings, ratios)
+    torch.from_numpy(ratios).log_()
+    _encode(boxes, anchors, settings, ratios, deltas)
+
+
+def _decode_run(deltas: Any, anchors: Any, settings: Any, scales: Any, boxes: Any) -> None:
+    _log_scales(deltas, settings, scales)
+    torch.from_numpy(scales).exp_()
+    _decode(deltas, anchors, settings, scales, boxes)
 
 
 def encode_boxes(boxes: Tensor, anchors: Tensor, weights: Sequence[float], offset: float) -> Tensor:
-    if len(weights) != 4 or (arrays := _laid_out(boxes, anchors, *weights, offset)) is None:
-        return NotImplemented
-    *given, ratios, deltas = arrays
-    _size_ratios(*given, ratios)
-    torch.from_numpy(ratios).log_()
-    _encode(*given, ratios, deltas.ravel())
-    return torch.from_numpy(deltas)
+    return _code(_encode_run, boxes, anchors, *weights, offset) if len(weights) == 4 else NotImplemented
 
 
 def decode_boxes(
     deltas: Tensor, anchors: Tensor, weights: Sequence[float], offset: float, max_log_scale: float
 ) -> Tensor:
-    if len(weights) != 4 or (arrays := _laid_out(deltas, anchors, *weights, offset, max_log_scale)) is None:
-        return NotImplemented
-    shifts, corners, settings, scales, boxes = arrays
-    _log_scales(shifts, settings, scales)
-    torch.from_numpy(scales).exp_()
-    _decode(shifts, corners, settings, scales, boxes.ravel())
-    return torch.from_numpy(boxes)
+    return _code(_decode_run, deltas, anchors, *weights, offset, max_log_scale) if len(weights) == 4 else NotImplemented
 
 
 def clip_boxes_(boxes: Tensor, image_sizes: Tensor) -> Tensor:
