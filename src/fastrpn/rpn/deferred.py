@@ -28,9 +28,9 @@ def output_maps(maps: Sequence[Tensor], layers: Sequence[Layer]) -> tuple[list[T
     return list(outputs[: len(maps)]), list(outputs[len(maps) :])
 
 
-def _split(levels: int, tensors: Sequence[Tensor]) -> tuple[Pyramid, list[Layer], Layer, Layer]:
+def _read(levels: int, tensors: Sequence[Tensor]) -> ConvOutputs:
     *hidden, logits, deltas = map(Layer, tensors[levels::2], tensors[levels + 1 :: 2])
-    return Pyramid(list(tensors[:levels])), hidden, logits, deltas
+    return ConvOutputs(Pyramid(list(tensors[:levels])), hidden, logits, deltas)
 
 
 def _reached(given: Sequence[Tensor | None], levels: int, depth: int) -> list[bool]:
@@ -58,17 +58,19 @@ def _sampled(outputs: ConvOutputs, given: Sequence[Tensor | None]) -> list[tuple
     return [(outputs.at(index), torch.where(padded[..., None] < 0, 0, pick(gradient, index)))]
 
 
-def _dense(outputs: ConvOutputs, last: Sequence[Layer], given: Sequence[Tensor | None]) -> list[tuple[Tensor, Tensor]]:
+def _dense(outputs: ConvOutputs, given: Sequence[Tensor | None]) -> list[tuple[Tensor, Tensor]]:
     """Each output map that has a gradient, paired with it."""
-    places = zip(itertools.product(last, outputs.hidden_maps()), given, strict=True)
-    return [(F.conv2d(level, *layer), gradient) for (layer, level), gradient in places if gradient is not None]
+    weight, bias = outputs.predictor
+    levels = [F.conv2d(level, weight[..., None, None], bias).unflatten(1, (-1, 5)) for level in outputs.hidden_maps()]
+    maps = [level[:, :, 0] for level in levels] + [level[:, :, 1:].flatten(1, 2) for level in levels]
+    return [(level, gradient) for level, gradient in zip(maps, given, strict=True) if gradient is not None]
 
 
 class _Deferred(torch.autograd.Function):
     @staticmethod
     @torch.amp.custom_fwd(device_type="cpu")
     def forward(ctx: Any, levels: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs = ConvOutputs(*_split(levels, tensors))
+        outputs = _read(levels, tensors)
         everywhere = outputs.everywhere().to(compute_dtype(tensors[0]))
         logits, deltas = unflatten_levels(everywhere, outputs.features.sizes, outputs.per_cell)
         ctx.levels = levels
@@ -87,9 +89,8 @@ class _Deferred(torch.autograd.Function):
         with torch.enable_grad():
             # Views, so that the originals' hooks fire once, and a tensor given twice is not counted twice.
             tensors = [tensor.view_as(tensor) for tensor in saved]
-            parts = _split(levels, tensors)
-            outputs = ConvOutputs(*parts)
-            pairs = ([] if twice else _sampled(outputs, given)) or _dense(outputs, parts[2:], given)
+            outputs = _read(levels, tensors)
+            pairs = ([] if twice else _sampled(outputs, given)) or _dense(outputs, given)
         values, gradients = zip(*pairs, strict=True)
         wanted = list(itertools.compress(tensors, needed))
         found = iter(torch.autograd.grad(values, wanted, gradients, create_graph=twice))
