@@ -105,3 +105,10 @@ def test_second_and_batched_derivatives():
         batched = torch.autograd.grad(convolve(*tensors)[0, :2, 0, 0], tensors, torch.eye(2), is_grads_batched=True)
         found.append((second, batched))
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
+
+
+def test_autocast_around_the_backward_pass_alone_changes_nothing():
+    feature, (weight, bias, *_) = torch.randn(1, 8, 48, 48, requires_grad=True), layers(8, 8, 1)
+    losses = [convolve(feature, weight, bias).square().sum() for convolve in (trainable_conv3x3, library_conv3x3)]
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(*(torch.autograd.grad(loss, feature) for loss in losses), atol=1e-4, rtol=0)

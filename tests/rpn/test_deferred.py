@@ -14,7 +14,7 @@ def pair(depth=1, dtype=torch.float64):
     for parameter in ours.parameters():
         torch.nn.init.normal_(parameter, std=0.05)
     theirs.load_state_dict(ours.state_dict())
-    sizes = (41, 54), (21, 28), (1, 2)
+    sizes = (41, 54), (37, 38), (1, 2)
     return ours, theirs, [torch.randn(3, 64, *size, dtype=dtype, requires_grad=True) for size in sizes]
 
 
@@ -34,7 +34,7 @@ LOSSES = {
     "sampled": sampled,
     "every anchor": lambda logits, deltas: sum(level.square().mean() for level in (*logits, *deltas)),
     "one level's logits": lambda logits, deltas: logits[1][0, 2, 3, 4],
-    "one level's deltas": lambda logits, deltas: deltas[2].sum(),
+    "one level's deltas": lambda logits, deltas: deltas[1].sum(),
     "zero": lambda logits, deltas: 0 * sampled(logits, deltas),
     "changed in place": changed_in_place,
 }
@@ -55,9 +55,10 @@ def test_gradients_equal_torchvisions(loss, depth):
 
 def test_a_sampled_loss_never_runs_the_dense_head(monkeypatch):
     ours, theirs, maps = pair(dtype=torch.float32)
+    maps.pop()  # too small to gain
     expected = gradients(theirs, maps)
     monkeypatch.delattr(ConvOutputs, "hidden_maps")
-    monkeypatch.setattr(ours.conv, "_call_impl", None)
+    monkeypatch.delattr(RPNHead, "_by_the_layers")
     torch.testing.assert_close(gradients(ours, maps), expected, atol=1e-4, rtol=1e-4)
 
 
@@ -79,13 +80,54 @@ def test_frozen_layers_and_a_map_given_twice():
     torch.testing.assert_close(gradients(ours, maps), gradients(theirs, maps))
 
 
-def test_hooks_on_tensors_fire_once():
+@pytest.mark.parametrize("hooked", ["conv.0.0.weight", "bbox_pred.weight"])
+def test_hooks_on_tensors_fire_once_and_only_with_a_gradient(hooked):
     ours, _, maps = pair()
     seen = []
-    for tensor in (maps[0], ours.cls_logits.weight):
+    for tensor in (*maps, ours.get_parameter(hooked)):
         tensor.register_hook(lambda gradient: seen.append(gradient.shape))
-    sampled(*ours(maps)).backward()
-    assert sorted(seen) == sorted([maps[0].shape, ours.cls_logits.weight.shape])
+    ours(maps)[0][0][0, 0, 0, 0].backward()
+    assert sorted(seen) == [maps[0].shape, *[(64, 64, 3, 3)] * hooked.startswith("conv")]
+
+
+def test_a_backward_pass_for_each_level_after_freezing_in_inference_mode():
+    ours, theirs, maps = pair()
+    found = []
+    for head in (ours, theirs):
+        losses = [level[0, 0, 0, 0] for level in head(maps)[0]]
+        head.requires_grad_(False)
+        with torch.inference_mode():
+            found.append([torch.autograd.grad(loss, level) for loss, level in zip(losses, maps, strict=True)])
+    torch.testing.assert_close(*found)
+
+
+def test_only_the_delta_layer_trains():
+    ours, _, maps = pair()
+    ours.requires_grad_(False).bbox_pred.requires_grad_(True)
+    logits, deltas = ours([level.detach() for level in maps])
+    assert deltas[0].requires_grad and not logits[0].requires_grad
+
+
+@pytest.mark.parametrize("graph", [False, True])
+def test_channels_last_in_gives_channels_last_out(graph):
+    ours, theirs, maps = pair(dtype=torch.float32)
+    maps = [level.contiguous(memory_format=torch.channels_last) for level in maps[:2]]
+    with torch.set_grad_enabled(graph):
+        torch.testing.assert_close(ours(maps), theirs(maps), check_stride=True, atol=1e-4, rtol=0)
+
+
+def test_spectral_norm():
+    ours, theirs, maps = pair()
+    for head in (ours, theirs):
+        torch.manual_seed(0)
+        torch.nn.utils.parametrizations.spectral_norm(head.conv[0][0])
+    torch.testing.assert_close(ours(maps), theirs(maps))
+
+
+def test_parameters_stay_resizable_as_fsdp_needs():
+    ours, _, maps = pair(dtype=torch.float32)
+    gradients(ours, maps)
+    assert all(tensor.untyped_storage().resizable() for tensor in (*maps, *ours.parameters()))
 
 
 def test_second_derivatives():

@@ -66,6 +66,7 @@ class _Conv3x3(torch.autograd.Function):
     """The input's gradient is itself a 3x3 convolution, with the filters mirrored and their channel axes swapped."""
 
     @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
     def forward(ctx: Any, feature: Tensor, weight: Tensor, bias: Tensor, exact: bool) -> Tensor:
         ctx.save_for_backward(feature, weight)
         if exact:
@@ -73,6 +74,7 @@ class _Conv3x3(torch.autograd.Function):
         return conv3x3([feature], weight, bias, False, feature.dtype)[0].detach()  # a view could not change in place
 
     @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         feature, weight = ctx.saved_tensors
         fast = ctx.needs_input_grad[0] and plain_inference(gradient)

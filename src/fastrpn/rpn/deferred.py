@@ -1,7 +1,8 @@
 """A head's output maps by the engine's methods, for callers who bring their own loss.
 
 Such a loss nearly always reads a few sampled anchors. So the forward pass keeps no activations, and the backward pass
-runs the head again under just the anchors that received a gradient.
+runs the head again under just the anchors that received a gradient. Each level is a node of its own in the graph, as
+it is in torchvision's head.
 """
 
 import itertools
@@ -19,36 +20,54 @@ from fastrpn.ops.dispatch import readable
 from fastrpn.rpn.inputs import Pyramid
 from fastrpn.rpn.outputs import ConvOutputs, Layer, flatten_levels, unflatten_levels
 
-_CELLS_PER_ANCHOR = 4  # with fewer for each anchor in use, the patches would far outweigh the maps
+_LEAST_WORK = 1 << 24  # cells x channels x filters; under this, a dense backward pass is the quicker
+_CELLS_PER_ANCHOR = 4  # with fewer for each anchor in use, the patches would far outweigh the map
+
+Maps = tuple[Tensor, Tensor]  # one level's logits and deltas
 
 
-def output_maps(maps: Sequence[Tensor], layers: Sequence[Layer]) -> tuple[list[Tensor], list[Tensor]]:
-    """Each level's logits and deltas. `layers` are the 3x3 ones, then those for logits and deltas."""
-    outputs = _Deferred.apply(len(maps), *maps, *(tensor for layer in layers for tensor in layer))
-    return list(outputs[: len(maps)]), list(outputs[len(maps) :])
+def detached_maps(levels: Sequence[Tensor], layers: Sequence[Layer]) -> list[Maps]:
+    """The outputs without a graph. `layers` are the 3x3 ones, then those for logits and deltas."""
+    outputs = ConvOutputs(Pyramid(list(levels)), list(layers[:-2]), *layers[-2:])
+    everywhere = outputs.everywhere().to(compute_dtype(levels[0]))
+    found = zip(levels, *unflatten_levels(everywhere, outputs.features.sizes, outputs.per_cell), strict=True)
+    weight = layers[0].weight
+    return [(_laid_out(logits, level, weight), _laid_out(deltas, level, weight)) for level, logits, deltas in found]
 
 
-def _read(levels: int, tensors: Sequence[Tensor]) -> ConvOutputs:
-    *hidden, logits, deltas = map(Layer, tensors[levels::2], tensors[levels + 1 :: 2])
-    return ConvOutputs(Pyramid(list(tensors[:levels])), hidden, logits, deltas)
+def _laid_out(output: Tensor, *inputs: Tensor) -> Tensor:
+    """Channels-last if an input is, as a convolution's output. Detached, since a view could not be changed in place."""
+    last = any(tensor.stride(1) == 1 and not tensor.is_contiguous() for tensor in inputs)
+    return (output.contiguous(memory_format=torch.channels_last) if last else output).detach()
 
 
-def _reached(given: Sequence[Tensor | None], levels: int, depth: int) -> list[bool]:
-    """Which maps, weights and biases the gradients of these outputs reach. An optimiser skips the others."""
-    scored, moved = ([level is not None for level in some] for some in (given[:levels], given[levels:]))
-    maps = [one or other for one, other in zip(scored, moved, strict=True)]
-    return maps + [layer for layer in [any(maps)] * depth + [any(scored), any(moved)] for _ in Layer._fields]
+def attached_maps(level: Tensor, layers: Sequence[Layer]) -> Maps | None:
+    """One level's outputs with a graph, or None where the plain layers serve better."""
+    tensors = [level, *itertools.chain(*layers)]
+    early, last = tensors[:-4], tensors[-4:]
+    if level.numel() * len(layers[0].bias) < _LEAST_WORK or not any(tensor.requires_grad for tensor in early):
+        return None
+    if any(tensor._backward_hooks or tensor._post_accumulate_grad_hooks for tensor in last):
+        return None  # they would be called with None if the loss left out their layer's output
+    return _Deferred.apply(*tensors)
 
 
-def _sampled(outputs: ConvOutputs, given: Sequence[Tensor | None]) -> list[tuple[Tensor, Tensor]]:
+def _layers(parameters: Sequence[Tensor]) -> list[Layer]:
+    return list(map(Layer, parameters[::2], parameters[1::2]))
+
+
+def _sampled(outputs: ConvOutputs, logits: Tensor | None, deltas: Tensor | None) -> list[tuple[Tensor, Tensor]]:
     """The outputs [B, S, 5] that have a gradient, paired with it; nothing where a dense pass is the better way."""
-    batch, sizes, per_cell = outputs.features.batch, outputs.features.sizes, outputs.per_cell
-    shapes = [(batch, per_cell * each, *size) for each in (1, 4) for size in sizes]
-    like = next(some for some in given if some is not None)
-    maps = [like.new_zeros(shape) if some is None else some for some, shape in zip(given, shapes, strict=True)]
+    features = outputs.features
+    maps = [
+        features.maps[0].new_zeros(features.batch, outputs.per_cell * each, *features.sizes[0])
+        if some is None
+        else some
+        for some, each in ((logits, 1), (deltas, 4))
+    ]
     if not readable(maps):
         return []
-    gradient = flatten_levels(maps[: len(sizes)], maps[len(sizes) :])
+    gradient = flatten_levels(maps[:1], maps[1:])
     used = gradient.any(-1)
     if used.sum(1).max() * _CELLS_PER_ANCHOR > outputs.cells:
         return []
@@ -58,40 +77,41 @@ def _sampled(outputs: ConvOutputs, given: Sequence[Tensor | None]) -> list[tuple
     return [(outputs.at(index), torch.where(padded[..., None] < 0, 0, pick(gradient, index)))]
 
 
-def _dense(outputs: ConvOutputs, given: Sequence[Tensor | None]) -> list[tuple[Tensor, Tensor]]:
+def _dense(outputs: ConvOutputs, logits: Tensor | None, deltas: Tensor | None) -> list[tuple[Tensor, Tensor]]:
     """Each output map that has a gradient, paired with it."""
     weight, bias = outputs.predictor
-    levels = [F.conv2d(level, weight[..., None, None], bias).unflatten(1, (-1, 5)) for level in outputs.hidden_maps()]
-    maps = [level[:, :, 0] for level in levels] + [level[:, :, 1:].flatten(1, 2) for level in levels]
-    return [(level, gradient) for level, gradient in zip(maps, given, strict=True) if gradient is not None]
+    both = F.conv2d(outputs.hidden_maps()[0], weight[..., None, None], bias).unflatten(1, (-1, 5))
+    pairs = (both[:, :, 0], logits), (both[:, :, 1:].flatten(1, 2), deltas)
+    return [(output, gradient) for output, gradient in pairs if gradient is not None]
 
 
 class _Deferred(torch.autograd.Function):
     @staticmethod
     @torch.amp.custom_fwd(device_type="cpu")
-    def forward(ctx: Any, levels: int, *tensors: Tensor) -> tuple[Tensor, ...]:
-        outputs = _read(levels, tensors)
-        everywhere = outputs.everywhere().to(compute_dtype(tensors[0]))
-        logits, deltas = unflatten_levels(everywhere, outputs.features.sizes, outputs.per_cell)
-        ctx.levels = levels
+    def forward(ctx: Any, level: Tensor, *parameters: Tensor) -> Maps:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
-        return tuple(level.detach() for level in (*logits, *deltas))  # views could not be changed in place
+        ctx.save_for_backward(level, *parameters)
+        return detached_maps([level], _layers(parameters))[0]
 
     @staticmethod
+    @torch.compiler.disable
     @torch.amp.custom_bwd(device_type="cpu")
-    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        levels, saved, twice = ctx.levels, ctx.saved_tensors, torch.is_grad_enabled()
-        reached = _reached(given, levels, (len(saved) - levels) // 2 - 2)
-        needed = [need and hit for need, hit in zip(ctx.needs_input_grad[1:], reached, strict=True)]
-        if not any(needed):
-            return (None,) * (1 + len(saved))
-        with torch.enable_grad():
-            # Views, so that the originals' hooks fire once, and a tensor given twice is not counted twice.
-            tensors = [tensor.view_as(tensor) for tensor in saved]
-            outputs = _read(levels, tensors)
-            pairs = ([] if twice else _sampled(outputs, given)) or _dense(outputs, given)
+    def backward(ctx: Any, logits: Tensor | None, deltas: Tensor | None) -> tuple[Tensor | None, ...]:
+        needed, twice = list(ctx.needs_input_grad), torch.is_grad_enabled()
+        if logits is None and deltas is None:
+            return (None,) * len(needed)
+        for at, given in ((-4, logits), (-3, logits), (-2, deltas), (-1, deltas)):
+            needed[at] &= given is not None  # an optimiser skips a layer without a gradient, but not one with zeros
+        with torch.inference_mode(False), torch.enable_grad():
+            # Views, so that the originals' hooks fire only once. An original may have been frozen since.
+            tensors = [
+                tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_(need)
+                for tensor, need in zip(ctx.saved_tensors, needed, strict=True)
+            ]
+            layers = _layers(tensors[1:])
+            outputs = ConvOutputs(Pyramid(tensors[:1]), layers[:-2], *layers[-2:])
+            pairs = ([] if twice else _sampled(outputs, logits, deltas)) or _dense(outputs, logits, deltas)
         values, gradients = zip(*pairs, strict=True)
         wanted = list(itertools.compress(tensors, needed))
         found = iter(torch.autograd.grad(values, wanted, gradients, create_graph=twice))
-        return None, *(next(found) if need else None for need in needed)
+        return tuple(next(found) if need else None for need in needed)

@@ -5,17 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torchvision.models.detection import rpn as torchvision_rpn
 
 from fastrpn.errors import InputError
 from fastrpn.ops.boxes import widen
 from fastrpn.ops.dispatch import readable
-from fastrpn.rpn.deferred import output_maps
+from fastrpn.rpn.deferred import attached_maps, detached_maps
 from fastrpn.rpn.inputs import Pyramid
 from fastrpn.rpn.outputs import ConvOutputs, HeadOutputs, Layer, ModuleOutputs
 from fastrpn.rpn.stock import is_stock, runs_as_written, warn_custom
-
-_WORTH_DEFERRING = 1 << 25  # cells x channels x filters; under this, a dense backward pass is the quicker
 
 
 class RPNHead(torchvision_rpn.RPNHead):
@@ -33,8 +32,12 @@ class RPNHead(torchvision_rpn.RPNHead):
             outputs = _by_the_engine(self, x)
             if outputs is not None:
                 return outputs
-        hidden = [self.conv(level) for level in x]
-        return [self.cls_logits(level) for level in hidden], [self.bbox_pred(level) for level in hidden]
+        pairs = [self._by_the_layers(level) for level in x]
+        return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+    def _by_the_layers(self, level: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.conv(level)
+        return self.cls_logits(hidden), self.bbox_pred(hidden)
 
     @staticmethod
     def flatten(logits: list[Tensor], deltas: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -96,11 +99,16 @@ def _by_the_engine(head: RPNHead, maps: Any) -> tuple[list[Tensor], list[Tensor]
         return None
     if any(level.dim() != 4 or len(level) != len(maps[0]) or not level.numel() for level in maps):
         return None
+    if any(part.training and is_parametrized(part) for part in head.modules()):
+        return None  # spectral norm takes a step each time that its weight is read
     layers = _plain_layers(head)
     if layers is None or len(layers) == 2 or len(layers[-1].bias) != 4 * len(layers[-2].bias):
         return None
-    work = sum(level.numel() for level in maps) * len(layers[0].bias)
-    return None if torch.is_grad_enabled() and work < _WORTH_DEFERRING else output_maps(maps, layers)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for some in (maps, *layers) for tensor in some):
+        pairs = [attached_maps(level, layers) or head._by_the_layers(level) for level in maps]
+    else:
+        pairs = detached_maps(maps, layers)
+    return [logits for logits, _ in pairs], [deltas for _, deltas in pairs]
 
 
 def read_head(head: Any, features: Pyramid) -> HeadOutputs:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastrpn.ops.kernels.cpu import winograd
-from fastrpn.ops.kernels.cpu.memory import allocate, cast
+from fastrpn.ops.kernels.cpu.memory import allocate, array_of, cast
 from fastrpn.ops.kernels.cpu.simd import LANES
 from fastrpn.ops.kernels.cpu.threads import share
 from fastrpn.ops.kernels.cpu.winograd import GROUP, PANEL, POINTS, TILE
@@ -33,7 +33,7 @@ def _padded(tensor: Tensor, *sizes: int) -> Any:
     extra = [size - have for size, have in zip(sizes, tensor.shape, strict=False)]
     if any(extra):
         tensor = F.pad(tensor, [0, 0] * (tensor.dim() - len(extra)) + [n for more in extra[::-1] for n in (0, more)])
-    return tensor.detach().float().contiguous().numpy()
+    return array_of(tensor.detach().float())
 
 
 def _readable(feature: Tensor, dtype: torch.dtype, channels: int) -> Tensor:
