@@ -54,3 +54,11 @@ def test_backbone_trains_as_timms_does():
     expected = torch.autograd.grad(stock(images)[2].square().sum(), list(map(stock.get_parameter, own)))
     assert all((one - other).norm() <= 1e-3 * other.norm() for one, other in zip(found, expected, strict=True))
     assert not torch.equal(ours(images)[1], stock(images)[2])  # it did take its own way
+
+
+def test_a_stem_with_a_strided_shortcut_trains_on_channels_last():
+    backbone, images, found = Backbone("repvgg_a0", (4,)).eval(), torch.rand(2, 3, 128, 128), []
+    for batch in (images.contiguous(memory_format=torch.channels_last), images.double()):
+        loss = backbone.to(batch.dtype)(batch)[0].square().sum()
+        found.append(torch.autograd.grad(loss, backbone.body.stem.conv_1x1.conv.weight)[0])
+    assert (found[0] - found[1]).norm() <= 1e-3 * found[1].norm()

@@ -40,6 +40,18 @@ def find_size_option(name: str) -> str:
     raise InputError(f"timm's {name} cannot give feature maps for images of any size; choose another backbone.")
 
 
+def _is_narrow_shortcut(layer: nn.Module) -> bool:
+    """A strided 1x1 convolution of under 16 channels, as in RepVGG's stem.
+
+    On channels-last input, its weights' gradient overruns a buffer: https://github.com/uxlfoundation/oneDNN/issues/6035
+    """
+    return isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1) != layer.stride and layer.in_channels < 16
+
+
+def _channels_first(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].contiguous()
+
+
 class Backbone(nn.Module):
     """Normalised images to one map per stride. A stride that the model lacks is resampled from its nearest."""
 
@@ -61,6 +73,8 @@ class Backbone(nn.Module):
         self.scales = [(info.reduction()[tap], stride) for tap, stride in zip(self.taps, strides, strict=True)]
         self.channels_at_end = str(getattr(self.body, "output_fmt", "")).endswith("NHWC")
         speed_up_convolutions(self.body.modules(), TrainableWinogradConv2d)
+        for layer in filter(_is_narrow_shortcut, self.body.modules()):
+            layer.register_forward_pre_hook(_channels_first)
 
     @staticmethod
     def _create(name: str, pretrained: bool, options: Mapping[str, Any]) -> nn.Module:
