@@ -93,22 +93,26 @@ def _encode(boxes: Any, anchors: Any, settings: Any, log_ratios: Any, deltas: An
 
 
 @kernel
-def _log_scales(deltas: Any, settings: Any, scales: Any) -> None:
-    weights, cap = (settings[2], settings[3]), settings[CAP]
-    for box in range(len(scales)):
+def _unweight(deltas: Any, settings: Any, log_scales: Any, plain: Any) -> None:
+    """Reading all four deltas, not just the sizes, keeps LLVM from using gathers, which are slow out of cache."""
+    weights, cap = (settings[0], settings[1], settings[2], settings[3]), settings[CAP]
+    for box in range(len(log_scales)):
         for axis in range(2):
-            scale = pointer_to(deltas)[4 * box + axis + 2] / weights[axis]
-            pointer_to(scales)[2 * box + axis] = cap if scale > cap else scale
+            at = 4 * box + axis
+            shift, scale = pointer_to(deltas)[at] / weights[axis], pointer_to(deltas)[at + 2] / weights[axis + 2]
+            pointer_to(plain)[at], pointer_to(plain)[at + 2] = shift, scale
+            pointer_to(log_scales)[2 * box + axis] = cap if scale > cap else scale
 
 
 @kernel
-def _decode(deltas: Any, anchors: Any, settings: Any, scales: Any, boxes: Any) -> None:
-    weights, offset = (settings[0], settings[1]), settings[OFFSET]
+def _decode(anchors: Any, settings: Any, scales: Any, boxes: Any) -> None:
+    """`boxes` comes holding the unweighted deltas."""
+    offset = settings[OFFSET]
     for box in range(len(scales)):
         for axis in range(2):
             at = 4 * box + axis
             centre, size = _centre_and_size(anchors, at, offset)
-            centre += pointer_to(deltas)[at] / weights[axis] * size
+            centre += pointer_to(boxes)[at] * size
             half = np.float32(0.5) * (pointer_to(scales)[2 * box + axis] * size)
             pointer_to(boxes)[at], pointer_to(boxes)[at + 2] = centre - half, centre + half
 
@@ -148,9 +152,9 @@ def _encode_run(boxes: Any, anchors: Any, settings: Any, ratios: Any, deltas: An
 
 
 def _decode_run(deltas: Any, anchors: Any, settings: Any, scales: Any, boxes: Any) -> None:
-    _log_scales(deltas, settings, scales)
+    _unweight(deltas, settings, scales, boxes)
     torch.from_numpy(scales).exp_()
-    _decode(deltas, anchors, settings, scales, boxes)
+    _decode(anchors, settings, scales, boxes)
 
 
 def encode_boxes(boxes: Tensor, anchors: Tensor, weights: Sequence[float], offset: float) -> Tensor:
