@@ -10,12 +10,12 @@ from fastrpn.rpn.outputs import ConvOutputs
 
 
 def pair(depth=1, dtype=torch.float64):
-    ours, theirs = RPNHead(64, 3, depth).to(dtype), tv.RPNHead(64, 3, depth).to(dtype)
+    ours, theirs = RPNHead(96, 3, depth).to(dtype), tv.RPNHead(96, 3, depth).to(dtype)
     for parameter in ours.parameters():
         torch.nn.init.normal_(parameter, std=0.05)
     theirs.load_state_dict(ours.state_dict())
     sizes = (41, 54), (37, 38), (1, 2)
-    return ours, theirs, [torch.randn(3, 64, *size, dtype=dtype, requires_grad=True) for size in sizes]
+    return ours, theirs, [torch.randn(3, 96, *size, dtype=dtype, requires_grad=True) for size in sizes]
 
 
 def sampled(logits, deltas):
@@ -65,11 +65,12 @@ def test_a_sampled_loss_never_runs_the_dense_head(monkeypatch):
 def test_autocast():
     ours, theirs, maps = pair(dtype=torch.float32)
     with torch.autocast("cpu"):
-        outputs = ours(maps)
+        outputs, reference = ours(maps), theirs(maps)
     assert {level.dtype for some in outputs for level in some} == {torch.bfloat16}
     found = torch.autograd.grad(sampled(*outputs), [*maps, *ours.parameters()])
-    for one, expected in zip(found, gradients(theirs, maps), strict=True):
-        assert one.dtype == torch.float32 and (one - expected).norm() <= 0.1 * expected.norm()
+    wanted = torch.autograd.grad(sampled(*reference), [*maps, *theirs.parameters()])
+    for one, expected in zip(found, wanted, strict=True):
+        assert one.dtype == torch.float32 and (one - expected).norm() <= 0.03 * expected.norm()
 
 
 def test_frozen_layers_and_a_map_given_twice():
@@ -87,7 +88,7 @@ def test_hooks_on_tensors_fire_once_and_only_with_a_gradient(hooked):
     for tensor in (*maps, ours.get_parameter(hooked)):
         tensor.register_hook(lambda gradient: seen.append(gradient.shape))
     ours(maps)[0][0][0, 0, 0, 0].backward()
-    assert sorted(seen) == [maps[0].shape, *[(64, 64, 3, 3)] * hooked.startswith("conv")]
+    assert sorted(seen) == [maps[0].shape, *[(96, 96, 3, 3)] * hooked.startswith("conv")]
 
 
 def test_a_backward_pass_for_each_level_after_freezing_in_inference_mode():

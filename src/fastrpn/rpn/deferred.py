@@ -20,7 +20,7 @@ from fastrpn.ops.dispatch import readable
 from fastrpn.rpn.inputs import Pyramid
 from fastrpn.rpn.outputs import ConvOutputs, Layer, flatten_levels, unflatten_levels
 
-_LEAST_WORK = 1 << 24  # cells x channels x filters; under this, a dense backward pass is the quicker
+_LEAST_WORK = 1 << 25  # cells x channels x filters; under this, a dense backward pass is the quicker
 _CELLS_PER_ANCHOR = 4  # with fewer for each anchor in use, the patches would far outweigh the map
 
 Maps = tuple[Tensor, Tensor]  # one level's logits and deltas
