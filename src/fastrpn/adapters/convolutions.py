@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from fastrpn.ops.convolution import compute_dtype, conv3x3, trainable_conv3x3
+from fastrpn.ops.convolution import bias_or_zeros, compute_dtype, conv3x3, trainable_conv3x3
 from fastrpn.ops.dispatch import readable
 from fastrpn.rpn.head import keeps_size
 
@@ -16,7 +16,7 @@ class WinogradConv2d(nn.Conv2d):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if torch.is_grad_enabled() or not _fits(self, input, weight):
             return super()._conv_forward(input, weight, bias)
-        return conv3x3([input], weight, _or_zeros(bias, weight), False, compute_dtype(input))[0].detach()
+        return conv3x3([input], weight, bias_or_zeros(weight, bias), False, compute_dtype(input))[0].detach()
 
 
 class TrainableWinogradConv2d(WinogradConv2d):
@@ -25,16 +25,12 @@ class TrainableWinogradConv2d(WinogradConv2d):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not torch.is_grad_enabled() or not _fits(self, input, weight):
             return super()._conv_forward(input, weight, bias)
-        return trainable_conv3x3(input, weight, _or_zeros(bias, weight))
+        return trainable_conv3x3(input, weight, bias_or_zeros(weight, bias))
 
 
 def _fits(layer: nn.Conv2d, input: Tensor, weight: Tensor) -> bool:
     plain = readable((input, weight)) and input.dim() == 4
     return plain and weight.shape[1:] == (input.shape[1], 3, 3) and keeps_size(layer, 3)
-
-
-def _or_zeros(bias: Tensor | None, weight: Tensor) -> Tensor:
-    return weight.new_zeros(len(weight)) if bias is None else bias
 
 
 def speed_up_convolutions(layers: Iterable[nn.Module], kind: type[WinogradConv2d] = WinogradConv2d) -> None:

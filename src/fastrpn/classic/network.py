@@ -79,7 +79,7 @@ class RPN(nn.Module):
         if hidden is None or classes is None or deltas is None:
             warn_custom(self, "head")
             return ModuleOutputs(self._call_layers, features)
-        return ConvOutputs(features, [hidden], Layer(_log_odds(classes.weight), _log_odds(classes.bias)), deltas)
+        return ConvOutputs(features, [hidden, Layer(_log_odds(classes.weight), _log_odds(classes.bias)), deltas])
 
     def _propose(self, head: HeadOutputs, base_feat: Tensor, im_info: Tensor) -> Tensor:
         layer, mode = self.RPN_proposal, "TRAIN" if self.training else "TEST"

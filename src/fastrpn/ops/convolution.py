@@ -12,6 +12,10 @@ from fastrpn.ops.dispatch import op, plain_inference, readable
 _FEWEST_CELLS = 2048  # under this, mirroring and transforming the filters costs what the method saves
 
 
+def bias_or_zeros(weight: Tensor, bias: Tensor | None) -> Tensor:
+    return weight.new_zeros(weight.shape[0]) if bias is None else bias
+
+
 def compute_dtype(feature: Tensor) -> torch.dtype:
     """The type that torch would convolve this map in."""
     kind = feature.device.type
@@ -79,14 +83,8 @@ class _Conv3x3(torch.autograd.Function):
         feature, weight = ctx.saved_tensors
         fast = ctx.needs_input_grad[0] and plain_inference(gradient)
         wanted = [ctx.needs_input_grad[0] and not fast, *ctx.needs_input_grad[1:3]]
-        geometry = (
-            [1, 1],
-            [1, 1],
-            [1, 1],
-            False,
-            [0, 0],
-            1,
-        )  # stride, padding, dilation, transposed, its padding, groups
+        # Stride, padding, dilation, transposed, output padding and groups.
+        geometry = [1, 1], [1, 1], [1, 1], False, [0, 0], 1
         found = torch.ops.aten.convolution_backward(gradient, feature, weight, [len(weight)], *geometry, wanted)
         found = [some if want else None for some, want in zip(found, wanted, strict=True)]
         if fast:

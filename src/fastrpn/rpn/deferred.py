@@ -28,7 +28,7 @@ Maps = tuple[Tensor, Tensor]  # one level's logits and deltas
 
 def detached_maps(levels: Sequence[Tensor], layers: Sequence[Layer]) -> list[Maps]:
     """The outputs without a graph. `layers` are the 3x3 ones, then those for logits and deltas."""
-    outputs = ConvOutputs(Pyramid(list(levels)), list(layers[:-2]), *layers[-2:])
+    outputs = ConvOutputs(Pyramid(list(levels)), layers)
     everywhere = outputs.everywhere().to(compute_dtype(levels[0]))
     found = zip(levels, *unflatten_levels(everywhere, outputs.features.sizes, outputs.per_cell), strict=True)
     weight = layers[0].weight
@@ -108,8 +108,7 @@ class _Deferred(torch.autograd.Function):
                 tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_(need)
                 for tensor, need in zip(ctx.saved_tensors, needed, strict=True)
             ]
-            layers = _layers(tensors[1:])
-            outputs = ConvOutputs(Pyramid(tensors[:1]), layers[:-2], *layers[-2:])
+            outputs = ConvOutputs(Pyramid(tensors[:1]), _layers(tensors[1:]))
             pairs = ([] if twice else _sampled(outputs, logits, deltas)) or _dense(outputs, logits, deltas)
         values, gradients = zip(*pairs, strict=True)
         wanted = list(itertools.compress(tensors, needed))

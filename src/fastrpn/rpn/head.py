@@ -10,6 +10,7 @@ from torchvision.models.detection import rpn as torchvision_rpn
 
 from fastrpn.errors import InputError
 from fastrpn.ops.boxes import widen
+from fastrpn.ops.convolution import bias_or_zeros
 from fastrpn.ops.dispatch import readable
 from fastrpn.rpn.deferred import attached_maps, detached_maps
 from fastrpn.rpn.inputs import Pyramid
@@ -75,7 +76,7 @@ def plain_layer(conv: Any, side: int) -> Layer | None:
     weight = conv.weight
     if not torch.compiler.is_compiling() and type(weight) not in (Tensor, nn.Parameter):
         return None
-    return Layer(weight, weight.new_zeros(weight.shape[0]) if conv.bias is None else conv.bias)
+    return Layer(weight, bias_or_zeros(weight, conv.bias))
 
 
 def _hidden_layer(block: Any) -> Layer | None:
@@ -120,5 +121,5 @@ def read_head(head: Any, features: Pyramid) -> HeadOutputs:
     elif len(layers[-1].bias) != 4 * len(layers[-2].bias):
         raise InputError(f"The head has {len(layers[-2].bias)} logits but {len(layers[-1].bias)} deltas a cell.")
     elif len(layers) > 2:
-        return ConvOutputs(features, layers[:-2], layers[-2], layers[-1])
+        return ConvOutputs(features, layers)
     return ModuleOutputs(head, features)

@@ -3,7 +3,7 @@
 Each anchor has five outputs: its logit, then its four deltas.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -82,10 +82,11 @@ class ModuleOutputs(HeadOutputs):
 class ConvOutputs(HeadOutputs):
     """3x3 convolutions with ReLU, then 1x1 layers for logits and deltas."""
 
-    def __init__(self, features: Pyramid, hidden: list[Layer], logits: Layer, deltas: Layer) -> None:
+    def __init__(self, features: Pyramid, layers: Sequence[Layer]) -> None:
         super().__init__()
+        *hidden, logits, deltas = layers
         given = features.channels
-        for depth, layer in enumerate((*hidden, logits, deltas)):
+        for depth, layer in enumerate(layers):
             if any(channels != layer.weight.shape[1] for channels in given):
                 raise InputError(f"A layer of the head takes {layer.weight.shape[1]} channels but is given {given}.")
             given = [layer.weight.shape[0]] if depth < len(hidden) else given
